@@ -1,0 +1,4 @@
+//! Noticing exec attempts, and the log that they go to.
+
+pub mod log;
+pub mod record;

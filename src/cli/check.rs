@@ -1,0 +1,12 @@
+//! `execfs check`.
+
+use std::process::ExitCode;
+
+use crate::model::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> Result<ExitCode> {
+    Err(Error::failed("`check` is not available yet"))
+}

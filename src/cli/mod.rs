@@ -1,0 +1,86 @@
+//! The commands, one to a file. Each parses, calls and prints.
+
+mod check;
+mod demo;
+mod doctor;
+mod generate;
+mod install;
+mod log;
+mod mount;
+mod options;
+mod output;
+mod reload;
+mod status;
+mod suggest;
+mod uninstall;
+mod unmount;
+mod why;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::model::Result;
+
+/// Let named users run root-owned plugins, change nothing on disk, and log why an exec fails.
+#[derive(Parser)]
+#[command(
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  execfs doctor                                    Find out why a driver does not run
+  execfs install /var/lib/kubelet/volumeplugins    Let uid 65534 run the drivers there
+  execfs log --summary                             See what ran, and what failed
+
+Exit status: 0 fine, 1 a problem was found or the work failed, 2 bad usage or configuration."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Mount(mount::Args),
+    Unmount(unmount::Args),
+    Install(install::Args),
+    Uninstall(uninstall::Args),
+    Log(log::Args),
+    Why(why::Args),
+    Doctor(doctor::Args),
+    Status(status::Args),
+    Check(check::Args),
+    Reload(reload::Args),
+    Suggest(suggest::Args),
+    Demo(demo::Args),
+    #[command(hide = true)]
+    Generate(generate::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Mount(args) => mount::run(args),
+            Self::Unmount(args) => unmount::run(args),
+            Self::Install(args) => install::run(args),
+            Self::Uninstall(args) => uninstall::run(args),
+            Self::Log(args) => log::run(args),
+            Self::Why(args) => why::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Reload(args) => reload::run(args),
+            Self::Suggest(args) => suggest::run(args),
+            Self::Demo(args) => demo::run(args),
+            Self::Generate(args) => generate::run(args),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    Cli::parse().command.run().unwrap_or_else(|error| {
+        output::error(&error);
+        ExitCode::from(if error.is_usage { 2 } else { 1 })
+    })
+}

@@ -1,0 +1,1 @@
+//! The options that `mount` and `install` share.

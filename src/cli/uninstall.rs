@@ -1,0 +1,12 @@
+//! `execfs uninstall`.
+
+use std::process::ExitCode;
+
+use crate::model::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> Result<ExitCode> {
+    Err(Error::failed("`uninstall` is not available yet"))
+}

@@ -1,0 +1,111 @@
+//! The control socket: one line of JSON each way. Only root may connect.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::registry;
+use crate::audit::log::Counters;
+use crate::model::{Device, Error, Pid, Result, reason};
+use crate::policy::config::Config;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Request {
+    Status,
+    Reload,
+    /// The path below the source of the node with this inode number.
+    Path(u64),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: Pid,
+    /// When the mount was made, which may have been by an earlier daemon.
+    pub mounted: Timestamp,
+    pub started: Timestamp,
+    pub takeovers: u64,
+    /// The daemon's descriptor for the real directory, which a mount in place hides.
+    pub source_fd: i32,
+    /// The configuration in force.
+    pub config: Config,
+    /// Why the file on disk is not the one in force.
+    pub config_error: Option<String>,
+    pub features: Features,
+    pub counters: Counters,
+}
+
+/// What works on this kernel and this source. Each one that is missing costs only itself.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Features {
+    /// File contents bypass the daemon (Linux 6.9).
+    pub passthrough: bool,
+    /// Requests in flight survive a crash (Linux 6.9).
+    pub resend: bool,
+    /// The log has `exit` lines (Linux 6.15).
+    pub exit_status: bool,
+    /// Every directory of the source is watched. If not, cache times are short instead.
+    pub watching: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub grants: usize,
+    pub warnings: Vec<String>,
+}
+
+pub fn socket_path(device: Device) -> PathBuf {
+    registry::directory(device).join("control")
+}
+
+pub fn status(device: Device) -> Result<Status> {
+    ask(device, Request::Status, Duration::from_secs(2))
+}
+
+pub fn reload(device: Device) -> Result<Reloaded> {
+    ask(device, Request::Reload, Duration::from_secs(30))
+}
+
+pub(super) fn ask<T: DeserializeOwned>(
+    device: Device,
+    request: Request,
+    patience: Duration,
+) -> Result<T> {
+    let exchange = || -> io::Result<Result<T>> {
+        let stream = UnixStream::connect(socket_path(device))?;
+        stream.set_read_timeout(Some(patience))?;
+        send(&stream, &request)?;
+        receive(&stream)
+    };
+    exchange().map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            Error::failed("only root may ask the daemon").next("run this through sudo")
+        }
+        io::ErrorKind::WouldBlock => Error::failed("the daemon does not answer").next("restart it"),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            Error::failed("the daemon is not running")
+                .next("start it again, or run `execfs unmount`")
+        }
+        _ => {
+            Error::failed(format!("cannot talk to the daemon: {}", reason(error))).next("try again")
+        }
+    })?
+}
+
+pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let mut line = Vec::new();
+    BufReader::new(stream).read_until(b'\n', &mut line)?;
+    Ok(serde_json::from_slice(&line)?)
+}

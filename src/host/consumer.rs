@@ -1,0 +1,1 @@
+//! The Kubernetes processes that run drivers.

@@ -1,0 +1,1 @@
+//! Checks of the host and of every driver.

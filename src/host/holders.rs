@@ -1,0 +1,1 @@
+//! The containers that have a directory bound.

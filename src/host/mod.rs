@@ -1,0 +1,8 @@
+//! Kubernetes and systemd on this host.
+
+pub mod consumer;
+pub mod doctor;
+pub mod health;
+pub mod holders;
+pub mod install;
+pub mod platform;

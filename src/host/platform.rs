@@ -1,0 +1,1 @@
+//! Where each distribution keeps its plugins.

@@ -1,0 +1,11 @@
+//! Gathers the facts about a caller and a file, for the log, `why` and `doctor`.
+
+pub mod cgroup;
+pub mod config;
+pub mod exec;
+pub mod process;
+mod served;
+pub mod syscall;
+
+pub use process::Process;
+pub use served::Served;

@@ -1,0 +1,66 @@
+//! Who is asking.
+
+use super::acl::Principal;
+use super::{Gid, Pid, Text, Uid};
+
+/// A capability set, as `/proc/PID/status` prints it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Capabilities(pub u64);
+
+impl Capabilities {
+    pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u64::MAX);
+    pub const DAC_OVERRIDE: Self = Self(1 << 1);
+    pub const DAC_READ_SEARCH: Self = Self(1 << 2);
+    pub const FSETID: Self = Self(1 << 4);
+    pub const SYS_ADMIN: Self = Self(1 << 21);
+    pub const SYS_RESOURCE: Self = Self(1 << 24);
+
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+/// What the kernel checks file permissions against.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Credentials {
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+    /// Those that count on the host's files: none, for a process in another user namespace.
+    pub capabilities: Capabilities,
+}
+
+impl Credentials {
+    /// No supplementary groups, and the capabilities that such a user has by default.
+    pub fn plain(uid: Uid, gid: Gid) -> Self {
+        let capabilities = if uid == Uid::ROOT { Capabilities::ALL } else { Capabilities::NONE };
+        Self { uid, gid, groups: Vec::new(), capabilities }
+    }
+
+    pub fn is(&self, principal: Principal) -> bool {
+        match principal {
+            Principal::User(uid) => self.uid == uid,
+            Principal::Group(gid) => self.gid == gid || self.groups.contains(&gid),
+        }
+    }
+}
+
+/// A process, as the log describes it. `None` is unknown.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Caller {
+    pub pid: Option<Pid>,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Option<Vec<Gid>>,
+    pub exe: Option<Text>,
+    pub container: Option<Text>,
+    pub pod_uid: Option<Text>,
+}
+
+impl Caller {
+    /// What a FUSE request says by itself.
+    pub fn anonymous(uid: Uid, gid: Gid) -> Self {
+        Self { pid: None, uid, gid, groups: None, exe: None, container: None, pod_uid: None }
+    }
+}

@@ -1,0 +1,120 @@
+//! How an exec ends, and why: the words that the log, `why` and `doctor` share.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An enum whose variants have stable names. A name from a later release is kept as `Other`.
+macro_rules! codes {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $code:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(from = "String", into = "String")]
+        pub enum $name {
+            $($variant,)*
+            Other(String),
+        }
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                match self {
+                    $(Self::$variant => $code,)*
+                    Self::Other(code) => code,
+                }
+            }
+        }
+
+        impl From<String> for $name {
+            fn from(code: String) -> Self {
+                match code.as_str() {
+                    $($code => Self::$variant,)*
+                    _ => Self::Other(code),
+                }
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(code: $name) -> Self {
+                code.as_str().to_owned()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                super::Text::new(self.as_str()).fmt(f)
+            }
+        }
+    };
+}
+
+codes!(
+    /// Why an exec ends as it does.
+    Cause {
+        Ok = "ok",
+        Unknown = "unknown",
+        MissingFile = "missing-file",
+        MissingDirectory = "missing-directory",
+        NoPermission = "no-permission",
+        NoSearch = "no-search",
+        NotExecutable = "not-executable",
+        Noexec = "noexec",
+        MissingInterpreter = "missing-interpreter",
+        MissingLoader = "missing-loader",
+        CrlfShebang = "crlf-shebang",
+        BadFormat = "bad-format",
+        WrongArchitecture = "wrong-architecture",
+        Busy = "busy",
+        Truncated = "truncated",
+        UnreadableScript = "unreadable-script",
+    }
+);
+
+codes!(
+    /// The error that execve returns.
+    ErrnoName {
+        Enoent = "ENOENT",
+        Eacces = "EACCES",
+        Enoexec = "ENOEXEC",
+        Etxtbsy = "ETXTBSY",
+    }
+);
+
+impl From<nix::errno::Errno> for ErrnoName {
+    fn from(errno: nix::errno::Errno) -> Self {
+        format!("{errno:?}").into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Started,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+/// The verdict on one exec. `why --json` prints exactly this.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub outcome: Outcome,
+    pub errno: Option<ErrnoName>,
+    pub cause: Cause,
+    pub grant: Option<String>,
+    pub detail: Option<String>,
+    pub remedy: Option<String>,
+}
+
+impl Diagnosis {
+    /// Inspection failed or ran out of time.
+    pub fn unknown(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            outcome: Outcome::Unknown,
+            errno: None,
+            cause: Cause::Unknown,
+            grant: None,
+            detail: Some(detail.into()),
+            remedy: Some(remedy.into()),
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Plain types that every other module shares. Nothing here makes a system call.
+
+pub mod acl;
+mod caller;
+mod diagnosis;
+mod error;
+mod ids;
+mod inode;
+mod text;
+
+pub use acl::Acl;
+pub use caller::{Caller, Capabilities, Credentials};
+pub use diagnosis::{Cause, Diagnosis, ErrnoName, Outcome};
+pub use error::{Context, Error, Result, reason};
+pub use ids::{Device, Gid, Pid, Uid};
+pub use inode::{FileKind, Mode, Perms, Protection};
+pub use text::Text;

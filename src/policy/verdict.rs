@@ -1,0 +1,60 @@
+//! The kernel's permission check, as a pure function.
+//!
+//! Nothing is enforced with this. A mistake here is a wrong explanation, never a wrong permission.
+
+use crate::model::acl::Principal;
+use crate::model::{Capabilities, Credentials, FileKind, Perms, Protection};
+
+/// The part of an inode's protection that decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Owner,
+    Named(Principal),
+    Group,
+    Other,
+    Capability,
+}
+
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub allowed: bool,
+    pub rule: Rule,
+}
+
+/// Whether `caller` gets `want`, which is read, execute or both, on `inode`.
+pub fn check(inode: &Protection, caller: &Credentials, want: Perms) -> Verdict {
+    let (rule, perms) = applicable(inode, caller, want);
+    if !perms.contains(want) && overrides(inode, caller.capabilities, want) {
+        return Verdict { allowed: true, rule: Rule::Capability };
+    }
+    Verdict { allowed: perms.contains(want), rule }
+}
+
+fn applicable(inode: &Protection, caller: &Credentials, want: Perms) -> (Rule, Perms) {
+    if caller.uid == inode.owner {
+        return (Rule::Owner, inode.mode.owner());
+    }
+    let mask = inode.mode.group();
+    // The kernel does not look at an ACL whose mask is empty.
+    let acl = inode.acl.as_ref().filter(|_| mask != Perms::NONE);
+    let named = acl.into_iter().flat_map(|acl| &acl.named).filter(|(who, _)| caller.is(**who));
+    let mut entries: Vec<_> =
+        named.map(|(&who, &perms)| (Rule::Named(who), perms & mask)).collect();
+    if let Some(&user @ (Rule::Named(Principal::User(_)), _)) = entries.first() {
+        return user;
+    }
+    if caller.is(Principal::Group(inode.group)) {
+        entries.insert(0, (Rule::Group, acl.map_or(mask, |acl| acl.group & mask)));
+    }
+    let sufficient = entries.iter().find(|(_, perms)| perms.contains(want));
+    sufficient.or(entries.first()).copied().unwrap_or((Rule::Other, inode.mode.other()))
+}
+
+fn overrides(inode: &Protection, held: Capabilities, want: Perms) -> bool {
+    if inode.kind == FileKind::Directory || want == Perms::READ {
+        held.contains(Capabilities::DAC_READ_SEARCH) || held.contains(Capabilities::DAC_OVERRIDE)
+    } else {
+        held.contains(Capabilities::DAC_OVERRIDE) && inode.mode.has_execute_bit()
+    }
+}

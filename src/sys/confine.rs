@@ -1,0 +1,1 @@
+//! Running a program with no more privilege than another process has.

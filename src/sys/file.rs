@@ -1,0 +1,162 @@
+//! Files by descriptor. Nothing here follows a symlink that a caller could have planted.
+
+use std::ffi::{CString, OsStr};
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag};
+
+use super::xattr;
+use crate::model::{Acl, Device, FileKind, Gid, Mode, Protection, Uid, acl};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub device: Device,
+    pub inode: u64,
+    pub kind: FileKind,
+    pub mode: Mode,
+    pub owner: Uid,
+    pub group: Gid,
+    pub links: u32,
+    pub size: u64,
+    pub blocks: u64,
+    pub block_size: u32,
+    pub rdev: Device,
+    pub accessed: SystemTime,
+    pub modified: SystemTime,
+    pub changed: SystemTime,
+    /// Tells two inodes with one number apart. Zero where the filesystem keeps no birth time.
+    pub birth: u64,
+}
+
+/// The attributes of what `fd` refers to.
+pub fn stat(fd: impl AsFd) -> Result<Stat> {
+    statx(fd, OsStr::new(""), 0)
+}
+
+/// The attributes of `name` in `dir`, or of `dir` if it is empty, as far as the kernel has them
+/// cached. The inode's own filesystem is not asked, so this is safe on a stalled or dead mount.
+pub fn stat_cached(dir: impl AsFd, name: &OsStr) -> Result<Stat> {
+    statx(dir, name, libc::AT_STATX_DONT_SYNC)
+}
+
+fn statx(dir: impl AsFd, name: &OsStr, flags: libc::c_int) -> Result<Stat> {
+    let name = CString::new(name.as_bytes()).map_err(|_| Errno::EINVAL)?;
+    let flags = flags | libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW | libc::AT_NO_AUTOMOUNT;
+    let mask = libc::STATX_BASIC_STATS | libc::STATX_BTIME;
+    let mut raw = MaybeUninit::<libc::statx>::zeroed();
+    // SAFETY: `name` ends in a NUL, and `raw` has room for the structure that the kernel fills.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_statx,
+            dir.as_fd().as_raw_fd(),
+            name.as_ptr(),
+            flags,
+            mask,
+            raw.as_mut_ptr(),
+        )
+    })?;
+    // SAFETY: it was zeroed, and holds only integers.
+    let raw = unsafe { raw.assume_init() };
+    let birth = (raw.stx_btime.tv_sec as u64)
+        .wrapping_mul(1_000_000_000)
+        .wrapping_add(raw.stx_btime.tv_nsec.into());
+    Ok(Stat {
+        device: Device { major: raw.stx_dev_major, minor: raw.stx_dev_minor },
+        inode: raw.stx_ino,
+        kind: FileKind::from_st_mode(raw.stx_mode.into()),
+        mode: Mode::new(raw.stx_mode.into()),
+        owner: Uid(raw.stx_uid),
+        group: Gid(raw.stx_gid),
+        links: raw.stx_nlink,
+        size: raw.stx_size,
+        blocks: raw.stx_blocks,
+        block_size: raw.stx_blksize,
+        rdev: Device { major: raw.stx_rdev_major, minor: raw.stx_rdev_minor },
+        accessed: system_time(raw.stx_atime),
+        modified: system_time(raw.stx_mtime),
+        changed: system_time(raw.stx_ctime),
+        birth: if raw.stx_mask & libc::STATX_BTIME == 0 { 0 } else { birth },
+    })
+}
+
+fn system_time(stamp: libc::statx_timestamp) -> SystemTime {
+    let epoch = SystemTime::UNIX_EPOCH;
+    let seconds = Duration::from_secs(stamp.tv_sec.unsigned_abs());
+    let whole =
+        if stamp.tv_sec < 0 { epoch.checked_sub(seconds) } else { epoch.checked_add(seconds) };
+    whole
+        .and_then(|whole| whole.checked_add(Duration::from_nanos(stamp.tv_nsec.into())))
+        .unwrap_or(epoch)
+}
+
+/// `stat` of `fd`, together with its ACL.
+pub fn protection(fd: impl AsFd, stat: &Stat) -> Result<Protection> {
+    let acl = match xattr::get(fd, acl::ACCESS_XATTR) {
+        Ok(bytes) => Some(Acl::decode(&bytes).ok_or(Errno::EIO)?),
+        Err(Errno::ENODATA | Errno::EOPNOTSUPP) => None,
+        Err(errno) => return Err(errno),
+    };
+    Ok(Protection {
+        kind: stat.kind,
+        mode: stat.mode,
+        owner: stat.owner,
+        group: stat.group,
+        links: stat.links,
+        acl,
+    })
+}
+
+/// An `O_PATH` descriptor for a path that the operator named. Symlinks are followed.
+pub fn locate(path: &Path) -> Result<OwnedFd> {
+    nix::fcntl::openat(
+        AT_FDCWD,
+        path,
+        OFlag::O_PATH | OFlag::O_CLOEXEC,
+        nix::sys::stat::Mode::empty(),
+    )
+}
+
+/// An `O_PATH` descriptor for `path` below `dir`. A symlink at the end is itself the result.
+pub fn locate_beneath(dir: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd> {
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC)
+        .resolve(ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS);
+    let path = path.as_ref();
+    nix::fcntl::openat2(dir, if path.as_os_str().is_empty() { Path::new(".") } else { path }, how)
+}
+
+/// A name for exactly the inode behind `fd`, for the calls that refuse an `O_PATH` descriptor.
+pub fn magic_link(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// Opens the inode behind `fd` for real. The caller has checked that it is a file or a directory.
+pub fn reopen(fd: impl AsFd, flags: OFlag) -> Result<File> {
+    nix::fcntl::open(&magic_link(fd), flags | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())
+        .map(File::from)
+}
+
+/// Whether any process has `file`, which is open read-only, open for writing.
+///
+/// The kernel refuses a read lease on such a file. A writer that arrives while the lease is held
+/// raises SIGURG, which is ignored by default, in place of the fatal SIGIO.
+pub fn has_writer(file: &File) -> Result<bool> {
+    const F_SETSIG: libc::c_int = 10;
+    let fcntl = |command, argument: libc::c_int| {
+        // SAFETY: each of these commands takes an integer, and touches no memory.
+        Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
+    };
+    fcntl(F_SETSIG, libc::SIGURG)?;
+    match fcntl(libc::F_SETLEASE, libc::F_RDLCK) {
+        Ok(_) => fcntl(libc::F_SETLEASE, libc::F_UNLCK).map(|_| false),
+        Err(Errno::EAGAIN) => Ok(true),
+        Err(errno) => Err(errno),
+    }
+}

@@ -1,0 +1,7 @@
+//! System calls, and the only `unsafe` in the crate.
+
+pub mod confine;
+pub mod creds;
+pub mod file;
+pub mod mountinfo;
+pub mod xattr;

@@ -1,0 +1,99 @@
+//! `/proc/PID/mountinfo`. Reading it asks no filesystem anything, so it never hangs.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use crate::model::Device;
+
+pub const EXECFS_TYPE: &str = "fuse.execfs";
+
+/// The directory of an execfs filesystem that shows the source, and is bound at the mount point.
+/// The kernel asks for the ACL of a FUSE root on every path walk, but caches that of all others.
+pub const EXECFS_ROOT: &str = "execfs";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub id: u32,
+    pub parent: u32,
+    pub device: Device,
+    /// The directory of the filesystem that is mounted here.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub read_only: bool,
+    pub noexec: bool,
+    pub fs_type: String,
+    /// For execfs, the real directory.
+    pub source: PathBuf,
+}
+
+impl Mount {
+    pub fn is_execfs(&self) -> bool {
+        self.fs_type == EXECFS_TYPE
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let mut word = || std::str::from_utf8(fields.next()?).ok();
+        let (id, parent) = (word()?.parse().ok()?, word()?.parse().ok()?);
+        let (major, minor) = word()?.split_once(':')?;
+        let device = Device { major: major.parse().ok()?, minor: minor.parse().ok()? };
+        let (root, point, options) = (fields.next()?, fields.next()?, fields.next()?);
+        let mut fields = fields.skip_while(|&field| field != b"-").skip(1);
+        let (fs_type, source, super_options) = (fields.next()?, fields.next()?, fields.next()?);
+        let has = |options: &[u8], name: &[u8]| {
+            options.split(|&byte| byte == b',').any(|option| option == name)
+        };
+        Some(Self {
+            id,
+            parent,
+            device,
+            root: unescape(root),
+            point: unescape(point),
+            read_only: has(options, b"ro") || has(super_options, b"ro"),
+            noexec: has(options, b"noexec"),
+            fs_type: String::from_utf8_lossy(fs_type).into_owned(),
+            source: unescape(source),
+        })
+    }
+}
+
+/// The mounts in the order listed. A line that makes no sense is left out.
+pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
+    mountinfo.split(|&byte| byte == b'\n').filter_map(Mount::parse).collect()
+}
+
+/// The mounts of our own namespace.
+pub fn own() -> io::Result<Vec<Mount>> {
+    Ok(parse(&std::fs::read("/proc/self/mountinfo")?))
+}
+
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        let (byte, rest) = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                ((a & 7) << 6 | (b & 7) << 3 | c & 7, rest)
+            }
+            [byte, rest @ ..] => (*byte, rest),
+            [] => return OsString::from_vec(bytes).into(),
+        };
+        bytes.push(byte);
+        field = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_escapes_and_optional_fields() {
+        let mounts = parse(b"junk\n70 32 0:57 /execfs /a\\040b ro,noexec shared:3 master:1 - fuse.execfs /s\\134 rw\n");
+        let [mount] = &mounts[..] else { panic!("{mounts:?}") };
+        assert_eq!((mount.point.to_str(), mount.source.to_str()), (Some("/a b"), Some("/s\\")));
+        assert_eq!(mount.device, Device { major: 0, minor: 57 });
+        assert!(mount.is_execfs() && mount.read_only && mount.noexec);
+    }
+}

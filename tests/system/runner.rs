@@ -1,0 +1,160 @@
+//! Runs each test in a process of its own, and says which ones cannot run here.
+//!
+//! A test that needs root gets new mount and PID namespaces with an empty `/run`, so that it can
+//! leave neither a mount nor a process behind, and a time limit. Its working directory is an empty
+//! one on disk that every user can enter.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::{env, io};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+const INSIDE: &str = "--inside";
+const TIME_LIMIT: &str = "300";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    /// Root and `/dev/fuse`.
+    Root,
+    /// A program on PATH.
+    Tool(&'static str),
+    /// A kernel of at least this version.
+    Linux(u32, u32),
+    /// The binaries for `e2e/control-plane`.
+    Kubernetes,
+    /// The test runs inside `e2e/with-systemd`.
+    Systemd,
+}
+
+pub struct Test {
+    pub name: String,
+    pub needs: &'static [Need],
+    pub body: fn(),
+}
+
+/// `suite! { [Root, Tool("setfacl")] first, second; [] third; }`
+macro_rules! suite {
+    ($($needs:tt $($body:ident),+;)+) => {
+        pub fn tests() -> Vec<$crate::runner::Test> {
+            #[allow(unused_imports)]
+            use $crate::runner::Need::*;
+            let module = module_path!().trim_start_matches("system::");
+            vec![$($($crate::runner::Test {
+                name: format!("{module}::{}", stringify!($body)),
+                needs: &$needs,
+                body: $body,
+            }),+),+]
+        }
+    };
+}
+
+impl Need {
+    fn lacking(self) -> Option<String> {
+        let (met, what) = match self {
+            Self::Root => {
+                let fuse = File::options().read(true).write(true).open("/dev/fuse");
+                let unshare = Command::new("unshare").args(["--mount", "true"]).output();
+                let may_mount = unshare.is_ok_and(|output| output.status.success());
+                (fuse.is_ok() && may_mount, "root and /dev/fuse".into())
+            }
+            Self::Tool(name) => (on_path(name), name.into()),
+            Self::Linux(major, minor) => {
+                (kernel() >= (major, minor), format!("Linux {major}.{minor}"))
+            }
+            Self::Kubernetes => {
+                (env::var_os("KUBE_BIN").is_some(), "Kubernetes binaries in KUBE_BIN".into())
+            }
+            Self::Systemd => return Self::Tool("systemd-nspawn").lacking(),
+        };
+        (!met).then_some(what)
+    }
+}
+
+fn on_path(name: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
+}
+
+pub fn kernel() -> (u32, u32) {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|digits| digits.parse().unwrap());
+    (numbers.next().unwrap(), numbers.next().unwrap())
+}
+
+/// A file of `tests/e2e`.
+pub fn e2e(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e").join(name)
+}
+
+pub fn main(tests: Vec<Test>) -> ExitCode {
+    if let [_, flag, name] = &env::args().collect::<Vec<_>>()[..]
+        && flag == INSIDE
+    {
+        run_inside(tests.iter().find(|test| test.name == *name).unwrap());
+        return ExitCode::SUCCESS;
+    }
+
+    let arguments = Arguments::from_args();
+    let strict = env::var("CI").is_ok_and(|value| value == "true");
+    let root = Need::Root.lacking();
+    let trial = |test: Test| {
+        let lacking = |&need: &Need| if need == Need::Root { root.clone() } else { need.lacking() };
+        match test.needs.iter().find_map(lacking) {
+            None => Trial::test(test.name.clone(), move || run_isolated(&test)),
+            Some(what) => {
+                let failure = format!("needs {what}");
+                let trial = Trial::test(test.name, move || Err(failure.into()));
+                trial.with_kind(format!("needs {what}")).with_ignored_flag(!strict)
+            }
+        }
+    };
+    libtest_mimic::run(&arguments, tests.into_iter().map(trial).collect()).exit_code()
+}
+
+fn run_isolated(test: &Test) -> Result<(), Failed> {
+    // /tmp is often a tmpfs, and is hidden inside the systemd container.
+    let scratch = tempfile::Builder::new().prefix("execfs-test.").tempdir_in("/var/tmp")?;
+    fs::set_permissions(&scratch, fs::Permissions::from_mode(0o755))?;
+    // A file, not a pipe: a process that outlives the test must not keep us reading.
+    let mut output = tempfile::tempfile()?;
+
+    let mut command = Command::new("timeout");
+    command.args(["--signal=KILL", TIME_LIMIT]);
+    if test.needs.contains(&Need::Root) {
+        command.args(["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    }
+    if test.needs.contains(&Need::Systemd) {
+        command.arg(e2e("with-systemd"));
+    }
+    command.arg(env::current_exe()?).args([INSIDE, &test.name]).current_dir(&scratch);
+    let status = command
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?)
+        .status()?;
+    if status.success() {
+        return Ok(());
+    }
+    io::Seek::rewind(&mut output)?;
+    let mut bytes = Vec::new();
+    io::Read::read_to_end(&mut output, &mut bytes)?;
+    Err(format!("{}{status}", String::from_utf8_lossy(&bytes)).into())
+}
+
+fn run_inside(test: &Test) {
+    rustix::process::umask(0o022.into());
+    if test.needs.contains(&Need::Root) && !test.needs.contains(&Need::Systemd) {
+        rustix::mount::mount(
+            "tmpfs",
+            "/run",
+            "tmpfs",
+            rustix::mount::MountFlags::empty(),
+            c"mode=755",
+        )
+        .unwrap();
+    }
+    (test.body)();
+}
