@@ -1,1 +1,0 @@
-//! The containers that have a directory bound.

@@ -1,0 +1,71 @@
+//! The command that gives a process fresh mounts.
+
+use std::path::Path;
+
+use crate::inspect::Process;
+use crate::inspect::cgroup::Container;
+use crate::model::{Pid, Text};
+
+/// RKE2 keeps its crictl off the PATH, and its socket in a place of its own.
+const RKE2_CRICTL: &str = "/var/lib/rancher/rke2/bin/crictl";
+const RKE2_CRICTL_CONFIG: &str = "/var/lib/rancher/rke2/agent/etc/crictl.yaml";
+
+/// One line to paste into a root shell. For a pod it stops the container, which the kubelet then
+/// starts again: `kubectl delete` on a static pod removes only its mirror, and restarts nothing.
+pub fn restart_command(process: &Process) -> String {
+    command(process.id, &process.read("cgroup").unwrap_or_default(), Path::exists)
+}
+
+fn command(pid: Pid, cgroup: &[u8], exists: impl Fn(&Path) -> bool) -> String {
+    let container = Container::parse(cgroup);
+    let cgroup = String::from_utf8_lossy(cgroup);
+    let Some(id) = container.id else {
+        return match service(&cgroup) {
+            Some(unit) => format!("systemctl restart {}", Text::new(unit).shell()),
+            None => format!("kill {pid}  # and start it again"),
+        };
+    };
+    // Under the cgroupfs driver, a pod's cgroup does not name its runtime.
+    let is_dockers = cgroup.contains(&format!("docker-{id}"))
+        || cgroup.contains(&format!("docker/{id}"))
+        || exists(&Path::new("/var/lib/docker/containers").join(id.as_path()));
+    match (container.pod_uid, is_dockers) {
+        (Some(_), true) => format!("docker stop {id:.13}"),
+        (None, true) => format!("docker restart {id:.13}"),
+        (None, false) if cgroup.contains("libpod") => format!("podman restart {id:.13}"),
+        _ if exists(Path::new(RKE2_CRICTL)) => {
+            format!("{RKE2_CRICTL} --config {RKE2_CRICTL_CONFIG} stop {id:.13}")
+        }
+        _ => format!("crictl stop {id:.13}"),
+    }
+}
+
+/// The system service that a cgroup belongs to.
+fn service(cgroup: &str) -> Option<&str> {
+    let mut paths = cgroup.lines().filter_map(|line| line.splitn(3, ':').nth(2));
+    paths.find_map(|path| {
+        let unit = path.split('/').find(|name| !name.is_empty() && !name.ends_with(".slice"))?;
+        (unit.ends_with(".service") && !unit.starts_with("user@")).then_some(unit)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn asks_whatever_started_the_process() {
+        let id = "0123456789abcdef".repeat(4);
+        let pod = "kubepods/pod9e2f5c1a7b3d4e6f8a0b1c2d3e4f5a6b";
+        for (cgroup, expected) in [
+            (format!("0::/{pod}/{id}"), "crictl stop 0123456789abc"),
+            (format!("0::/{pod}/docker-{id}.scope"), "docker stop 0123456789abc"),
+            (format!("3:pids:/docker/{id}"), "docker restart 0123456789abc"),
+            (format!("0::/machine.slice/libpod-{id}.scope"), "podman restart 0123456789abc"),
+            ("1:cpu:/\n0::/system.slice/k3s.service".into(), "systemctl restart k3s.service"),
+            ("0::/user.slice/user@1.service/a.service".into(), "kill 7  # and start it again"),
+        ] {
+            assert_eq!(command(Pid(7), cgroup.as_bytes(), |_| false), expected);
+        }
+    }
+}

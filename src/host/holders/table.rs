@@ -1,0 +1,157 @@
+//! Paths from one mount namespace to another, by mountinfo alone. Symlinks are not followed.
+
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::inspect::Process;
+use crate::model::{Context, Device, Result};
+use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount};
+
+/// A directory by a name that is the same in every namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub device: Device,
+    /// From the top of the filesystem.
+    pub path: PathBuf,
+}
+
+impl Place {
+    /// What `mount` shows at `path`, which is at or below its mount point.
+    pub fn on(mount: &Mount, path: &Path) -> Option<Self> {
+        Some(Self { device: mount.device, path: rebase(path, &mount.point, &mount.root)? })
+    }
+
+    /// Where `mount` shows this place, if it does.
+    pub fn path_on(&self, mount: &Mount) -> Option<PathBuf> {
+        rebase(&self.path, &mount.root, &mount.point).filter(|_| mount.device == self.device)
+    }
+}
+
+/// The mounts that one process sees.
+#[derive(Debug)]
+pub struct Table {
+    pub mounts: Vec<Mount>,
+    /// The ids of those that receive mounts and unmounts made elsewhere.
+    followers: HashSet<u32>,
+}
+
+impl Table {
+    pub fn own() -> Result<Self> {
+        Ok(Self::parse(&std::fs::read("/proc/self/mountinfo").cannot("read the list of mounts")?))
+    }
+
+    pub fn of(process: &Process) -> std::io::Result<Self> {
+        Ok(Self::parse(&process.read("mountinfo")?))
+    }
+
+    fn parse(text: &[u8]) -> Self {
+        let follower = |line: &str| {
+            let mut tags = line.split(' ').skip(6).take_while(|&field| field != "-");
+            tags.find(|tag| tag.starts_with("master:") || tag.starts_with("shared:"))?;
+            line.split(' ').next()?.parse().ok()
+        };
+        let followers = String::from_utf8_lossy(text).lines().filter_map(follower).collect();
+        Self { mounts: mountinfo::parse(text), followers }
+    }
+
+    /// The mounts that a walk to `path` crosses, in order.
+    pub fn crossed(&self, path: &Path) -> Vec<&Mount> {
+        let mut ahead: Vec<_> =
+            self.mounts.iter().filter(|mount| path.starts_with(&mount.point)).collect();
+        ahead.sort_by_key(|mount| mount.point.as_os_str().len());
+        let is_top = |mount: &Mount| {
+            !self.mounts.iter().any(|other| other.id == mount.parent && other.id != mount.id)
+        };
+        let mut crossed: Vec<&Mount> = Vec::new();
+        while let Some(next) = ahead.iter().position(|mount| match crossed.last() {
+            Some(last) => mount.parent == last.id,
+            None => is_top(mount),
+        }) {
+            crossed.push(ahead.remove(next));
+        }
+        crossed
+    }
+
+    /// The mount that `path` is on.
+    pub fn mount_at(&self, path: &Path) -> Option<&Mount> {
+        self.crossed(path).pop()
+    }
+
+    /// The mount that `path` would be on without execfs.
+    pub fn mount_beneath(&self, path: &Path) -> Option<&Mount> {
+        self.crossed(path).into_iter().take_while(|mount| !mount.is_execfs()).last()
+    }
+
+    /// The directory at `path`, or the one that execfs covers there.
+    pub fn place_beneath(&self, path: &Path) -> Option<Place> {
+        Place::on(self.mount_beneath(path)?, path)
+    }
+
+    /// A path here that leads to `place`, or would without execfs.
+    pub fn path_to(&self, place: &Place) -> Option<PathBuf> {
+        let mut widest_first: Vec<_> = self.mounts.iter().collect();
+        widest_first.sort_by_key(|mount| mount.root.as_os_str().len());
+        let mut paths = widest_first.into_iter().filter_map(|mount| place.path_on(mount));
+        paths.find(|path| self.place_beneath(path).as_ref() == Some(place))
+    }
+
+    pub fn follows_others(&self, mount: &Mount) -> bool {
+        self.followers.contains(&mount.id)
+    }
+}
+
+/// The real directory behind `path` on the execfs mount `mount`, as its daemon names it.
+pub fn source_of(mount: &Mount, path: &Path) -> Option<PathBuf> {
+    rebase(&Place::on(mount, path)?.path, &Path::new("/").join(EXECFS_ROOT), &mount.source)
+}
+
+/// Whether the directory that `mount` binds has since been removed.
+pub fn is_orphan(mount: &Mount) -> bool {
+    mount.root.as_os_str().as_bytes().ends_with(b"//deleted")
+}
+
+/// `path`, moved from below `from` to below `to`.
+pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.components().chain(path.strip_prefix(from).ok()?.components()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOST: &[u8] = b"\
+20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
+21 20 0:30 / /var/lib/hidden rw - tmpfs tmpfs rw
+22 20 8:2 /@var /var rw - btrfs /dev/sda2 rw
+23 22 0:57 /execfs /var/plugins rw - fuse.execfs /var/plugins rw
+";
+
+    #[test]
+    fn a_covered_mount_is_not_reached() {
+        let host = Table::parse(HOST);
+        let id = |path| host.mount_at(Path::new(path)).map(|mount| mount.id);
+        assert_eq!(id("/var/lib/hidden/x"), Some(22));
+        assert_eq!(id("/var/plugins/x"), Some(23));
+        assert_eq!(id("/variable"), Some(20));
+        assert_eq!(host.followers, HashSet::from([20]));
+    }
+
+    #[test]
+    fn maps_a_containers_path_to_the_hosts() {
+        let container = Table::parse(
+            b"\
+90 80 0:70 / / rw - overlay overlay rw
+91 90 8:2 /@var/plugins /early ro - btrfs /dev/sda2 rw
+92 90 0:57 /execfs/a~b /late rw - fuse.execfs /var/plugins rw
+",
+        );
+        let on_host =
+            |path| Table::parse(HOST).path_to(&container.place_beneath(Path::new(path)).unwrap());
+        assert_eq!(on_host("/early/a~b"), Some("/var/plugins/a~b".into()));
+        assert_eq!(on_host("/usr"), None);
+        let late = Path::new("/late/b");
+        let source = source_of(container.mount_at(late).unwrap(), late);
+        assert_eq!(source, Some("/var/plugins/a~b/b".into()));
+    }
+}

@@ -1,1 +1,0 @@
-//! Running a program with no more privilege than another process has.
