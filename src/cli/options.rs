@@ -1,1 +1,62 @@
 //! The options that `mount` and `install` share.
+
+use std::path::PathBuf;
+
+use crate::inspect;
+use crate::policy::config::Flags;
+
+#[derive(clap::Args)]
+pub struct MountOptions {
+    /// The plugin directory; may be left out if the configuration file has `source`
+    #[arg(value_name = "DIR", required_unless_present = "config")]
+    source: Option<PathBuf>,
+
+    /// Where to show it [default: over DIR itself]
+    mountpoint: Option<PathBuf>,
+
+    /// Read settings and grants from this TOML file; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Let USER, a name or a number, run every driver (*/*); may be repeated [default without
+    /// --config: 65534]
+    #[arg(long, value_name = "USER", value_delimiter = ',')]
+    allow: Vec<String>,
+
+    /// Names the unit, its file and the default log [default: plugins]
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Where to write the exec log [default: /var/log/execfs/NAME.jsonl]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+
+    /// Serve file contents through the daemon, even where the kernel could bypass it
+    #[arg(long)]
+    no_passthrough: bool,
+
+    /// Never read a caller's memory; the log then has less to say
+    #[arg(long)]
+    no_caller_memory: bool,
+
+    /// The SELinux context of the mount, such as system_u:object_r:container_file_t:s0
+    #[arg(long, value_name = "LABEL")]
+    context: Option<String>,
+}
+
+impl MountOptions {
+    /// With absolute paths, so that a reload finds the same files from any directory.
+    pub fn flags(self) -> Flags {
+        inspect::config::absolute(Flags {
+            config: self.config,
+            source: self.source,
+            mountpoint: self.mountpoint,
+            allow: self.allow,
+            name: self.name,
+            log: self.log,
+            no_passthrough: self.no_passthrough,
+            no_caller_memory: self.no_caller_memory,
+            context: self.context,
+        })
+    }
+}

@@ -13,7 +13,7 @@ use std::path::Path;
 use crate::model::acl::Principal;
 use crate::model::{Credentials, FileKind, Gid, Perms, Protection, Uid};
 
-pub use pattern::Pattern;
+pub use pattern::{Pattern, PatternError};
 pub use view::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -1,1 +1,0 @@
-//! Reads the configuration file, and resolves the names in it on this host.
