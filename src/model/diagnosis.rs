@@ -66,6 +66,16 @@ codes!(
         Busy = "busy",
         Truncated = "truncated",
         UnreadableScript = "unreadable-script",
+        NotAFile = "not-a-file",
+        NotADirectory = "not-a-directory",
+        NameTooLong = "name-too-long",
+        SymlinkLoop = "symlink-loop",
+        ProtectedSymlink = "protected-symlink",
+        BadInterpreter = "bad-interpreter",
+        InterpreterLoop = "interpreter-loop",
+        BadLoader = "bad-loader",
+        CorruptElf = "corrupt-elf",
+        DeadMount = "dead-mount",
     }
 );
 
@@ -76,6 +86,12 @@ codes!(
         Eacces = "EACCES",
         Enoexec = "ENOEXEC",
         Etxtbsy = "ETXTBSY",
+        Enotdir = "ENOTDIR",
+        Enametoolong = "ENAMETOOLONG",
+        Eloop = "ELOOP",
+        Elibbad = "ELIBBAD",
+        Eio = "EIO",
+        Enotconn = "ENOTCONN",
     }
 );
 
@@ -106,6 +122,12 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// The program starts, and nothing is known to be wrong with it.
+    pub fn ok(grant: Option<String>) -> Self {
+        let (outcome, cause) = (Outcome::Started, Cause::Ok);
+        Self { outcome, errno: None, cause, grant, detail: None, remedy: None }
+    }
+
     /// Inspection failed or ran out of time.
     pub fn unknown(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self {

@@ -1,4 +1,15 @@
 //! Follows the kernel's exec path for one caller, without running anything.
+//!
+//! [`explain`] starts from what the daemon saw, and [`trace`] from a path. They share every
+//! judgement, and name what is on a served mount by its path there, so they cannot disagree.
+
+mod contents;
+mod host;
+mod launch;
+mod node;
+mod routes;
+mod step;
+mod walk;
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
@@ -6,8 +17,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Served;
-use crate::model::{Credentials, Diagnosis};
+use crate::diagnose::{Fault, Place, Problem, Subject, access};
+use crate::model::{Credentials, Diagnosis, Text};
 use crate::policy::View;
+use crate::sys::mountinfo::Mount;
+use launch::Opened;
+pub use step::{Finding, Step};
+use walk::Walker;
+
+/// The longest name that Linux filesystems store.
+const NAME_MAX: usize = 255;
+
+type Result<T> = std::result::Result<T, Box<Fault>>;
 
 /// Who makes the exec, and where that process stands.
 pub struct Scene<'a> {
@@ -41,8 +62,33 @@ pub enum Stage {
 }
 
 /// The verdict on an exec of `target`, which is the sighted path or one below it.
-pub fn explain(_scene: &Scene, _sighting: &Sighting, _target: &Path) -> Diagnosis {
-    Diagnosis::unknown("The file was not examined.", "Run the driver by hand.")
+pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Diagnosis {
+    let subject = Subject { path: sighting.path.clone(), place: Place::Mount };
+    let is_last = sighting.path == target;
+    let problem = match &sighting.stage {
+        Stage::Missing if sighting.path.iter().any(|name| name.len() > NAME_MAX) => {
+            Problem::NameTooLong
+        }
+        Stage::Missing if is_last => Problem::MissingFile,
+        Stage::Missing => Problem::MissingDirectory,
+        Stage::Refused(view) => {
+            let judge = if is_last { access::execute } else { access::search };
+            judge(view, scene.credentials, target).err().unwrap_or_else(|| {
+                Problem::Unexamined("its permissions changed during the exec".into())
+            })
+        }
+        Stage::Noexec => Problem::Noexec,
+        Stage::Busy => Problem::Busy,
+        Stage::Opened { view, file, grant } => {
+            // Nothing says which mount was sighted, but a daemon serves only one.
+            let served = scene.served.first().copied();
+            let program = Opened { subject, view: view.clone(), file: Arc::clone(file), served };
+            let mut walker = Walker::hurried(scene, grant.clone());
+            let end = launch::launch(&mut walker, program, Text::new(target));
+            return walker.conclude(end).diagnosis;
+        }
+    };
+    subject.has(problem).diagnosis(None)
 }
 
 /// A whole exec, worked out from its path.
@@ -51,12 +97,19 @@ pub struct Trace {
     /// In order, the mount-relative path of every symlink read and every file opened on a served
     /// mount, and of the node there at which the exec fails, if it does.
     pub on_mount: Vec<PathBuf>,
+    pub steps: Vec<Step>,
 }
 
 /// What an execve of `path` would come to.
-pub fn trace(_scene: &Scene, _path: &Path) -> Trace {
-    Trace {
-        diagnosis: Diagnosis::unknown("The file was not examined.", "Run the driver by hand."),
-        on_mount: Vec::new(),
-    }
+pub fn trace(scene: &Scene, path: &Path) -> Trace {
+    trace_among(scene, &[], path)
+}
+
+/// The same, given the caller's mount table. Only that shows an execfs mount to be bound `noexec`,
+/// to have another mount inside it, or to be one although it is not served.
+pub fn trace_among(scene: &Scene, mounts: &[Mount], path: &Path) -> Trace {
+    let mut walker = Walker::thorough(scene, mounts);
+    let end =
+        walker.open(path).and_then(|program| launch::launch(&mut walker, program, Text::new(path)));
+    walker.conclude(end)
 }

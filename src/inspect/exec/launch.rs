@@ -1,0 +1,120 @@
+//! What the kernel does with a file once it has opened it: `exec_binprm` in `fs/exec.c`.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use super::contents::Headers;
+use super::node::unexamined;
+use super::walk::Walker;
+use super::{Result, host};
+use crate::diagnose::format::elf::{self, Architecture, Program};
+use crate::diagnose::format::{self, Contents, Flaw, Format};
+use crate::diagnose::{Problem, Role, Subject};
+use crate::inspect::Served;
+use crate::model::Text;
+use crate::policy::View;
+
+/// The kernel examines a program and at most this many interpreters.
+const MAX_INTERPRETERS: usize = 5;
+
+/// A file that has passed the checks of an open for execution.
+pub struct Opened<'a> {
+    pub subject: Subject,
+    pub view: View,
+    pub file: Arc<File>,
+    pub served: Option<&'a dyn Served>,
+}
+
+/// Who runs a file.
+enum Runner {
+    Kernel(Program),
+    /// A binfmt_misc interpreter that the kernel already holds open.
+    Preloaded {
+        reads_file: bool,
+    },
+    Interpreter {
+        name: Text,
+        reads_file: bool,
+        is_crlf: bool,
+    },
+}
+
+/// Follows `file`, which the caller knows as `name`, to the program that the kernel starts.
+pub fn launch<'a>(walker: &mut Walker<'a>, mut file: Opened<'a>, mut name: Text) -> Result<()> {
+    let program = file.subject.clone();
+    let mut role = Role::Program;
+    // What goes wrong after the start counts only if execve itself succeeds.
+    let mut later: Result<()> = Ok(());
+    for _ in 0..=MAX_INTERPRETERS {
+        let fault = |problem| file.subject.clone().has(problem).met_as(&role);
+        match runner(&file.file, &name).map_err(fault)? {
+            Runner::Kernel(Program { architecture, loader, flaw }) => {
+                loader.map_or(Ok(()), |loader| load(walker, loader, architecture))?;
+                return flaw.map_or(later, |flaw| Err(fault(Problem::Format(flaw))));
+            }
+            Runner::Preloaded { reads_file: false } => return later,
+            Runner::Preloaded { reads_file: true } => {
+                return later.and(walker.read(&file).map_err(fault));
+            }
+            Runner::Interpreter { name: next, reads_file, is_crlf } => {
+                if reads_file {
+                    later = later.and(walker.read(&file).map_err(fault));
+                }
+                if is_crlf && !next.as_bytes().ends_with(b"\r") {
+                    later = later.and(Err(fault(Problem::CrlfArgument)));
+                }
+                role = Role::Interpreter(next.clone());
+                file = walker.open_needed(&role, &next)?;
+                name = next;
+            }
+        }
+    }
+    Err(program.has(Problem::InterpreterLoop))
+}
+
+fn runner(file: &File, name: &Text) -> std::result::Result<Runner, Problem> {
+    let contents = Headers::of(file).map_err(unexamined)?;
+    let flaw = match format::identify(&contents).map_err(unexamined)? {
+        Format::Script(shebang) => {
+            let (name, is_crlf) = (shebang.interpreter, shebang.is_crlf);
+            return Ok(Runner::Interpreter { name, reads_file: true, is_crlf });
+        }
+        Format::Elf(program) if is_supported(program.architecture).map_err(unexamined)? => {
+            return Ok(Runner::Kernel(program));
+        }
+        Format::Elf(program) => Flaw::WrongArchitecture(program.architecture),
+        Format::Rejected(flaw) => flaw,
+    };
+    // The kernel tries these first. Reading them for every exec would cost more than all the
+    // rest, and they exist to run what the built-in handlers cannot.
+    let head = contents.head().map_err(unexamined)?;
+    let handler = host::misc_handlers().into_iter().find(|handler| handler.takes(name, &head));
+    let handler = handler.ok_or(Problem::Format(flaw))?;
+    let reads_file = !handler.passes_file;
+    Ok(match handler.is_preloaded {
+        true => Runner::Preloaded { reads_file },
+        false => Runner::Interpreter { name: handler.interpreter, reads_file, is_crlf: false },
+    })
+}
+
+fn is_supported(architecture: Architecture) -> io::Result<bool> {
+    if architecture == Architecture::HOST {
+        return Ok(true);
+    }
+    host::runs_32_bit_programs().ok_or_else(|| {
+        io::Error::other(format!("it is for {architecture}, which only some such hosts can run"))
+    })
+}
+
+fn load(walker: &mut Walker, name: Text, architecture: Architecture) -> Result<()> {
+    let role = Role::Loader(name.clone());
+    let loader = walker.open_needed(&role, &name)?;
+    let flaw = Headers::of(&loader.file).and_then(|file| elf::loader_flaw(architecture, &file));
+    let problem = match flaw {
+        Ok(None) => return Ok(()),
+        Ok(Some(flaw)) => Problem::Format(flaw),
+        Err(error) => unexamined(error),
+    };
+    Err(loader.subject.has(problem).met_as(&role))
+}
