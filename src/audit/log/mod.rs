@@ -1,21 +1,104 @@
 //! The exec log: writing it without making anyone wait, and reading it back.
+//!
+//! [`Log::record`] only takes locks that are never held across I/O. One thread writes the file and
+//! another tells the journal, so that neither can hold up the other.
 
-use std::collections::BTreeMap;
+mod counters;
+pub mod entry;
+mod file;
+mod history;
+mod journal;
+mod limits;
+mod lines;
+mod queue;
+#[cfg(test)]
+mod tests;
+mod writer;
 
-use serde::{Deserialize, Serialize};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use super::record::Line;
-use crate::model::{Cause, Outcome};
+use jiff::Timestamp;
 
-/// What one daemon has seen since it started, dropped records included.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Counters {
-    pub outcomes: BTreeMap<Outcome, u64>,
-    pub causes: BTreeMap<Cause, u64>,
-    pub failed_exits: u64,
-    pub lost: u64,
-    pub last_failure: Option<Line>,
-    /// Why the log cannot be written at present.
-    pub write_error: Option<String>,
+use super::record::Event;
+use crate::model::{Context, Error, Result, Text, Uid};
+
+pub use counters::Counters;
+use file::LogFile;
+use journal::Journal;
+use writer::Writer;
+
+/// How much of a flush's patience a blocked journal may use up.
+const JOURNAL_PATIENCE: Duration = Duration::from_millis(200);
+
+pub struct Log {
+    writer: Arc<Writer>,
+    journal: Arc<Journal>,
+}
+
+impl Log {
+    /// Fails unless the file can be written now. The threads inherit the caller's signal mask.
+    pub fn open(path: &Path, mountpoint: &Path) -> Result<Self> {
+        let mut file = LogFile::new(path);
+        file.prepare().cannot(format_args!("write the log {}", Text::new(path))).map_err(
+            |error| Error::usage(error).next("name a regular file on a writable disk with --log"),
+        )?;
+        Self::start(file, mountpoint)
+    }
+
+    /// Does not touch the disk, for a takeover: a bad log disk must not cost the mount its daemon.
+    pub fn resume(path: &Path, mountpoint: &Path) -> Result<Self> {
+        Self::start(LogFile::new(path), mountpoint)
+    }
+
+    fn start(file: LogFile, mountpoint: &Path) -> Result<Self> {
+        let log = Self {
+            writer: Arc::new(Writer::new(mountpoint)),
+            journal: Arc::new(Journal::new(mountpoint)),
+        };
+        let (writer, journal) = (Arc::clone(&log.writer), Arc::clone(&log.journal));
+        spawn("log", move || writer.run(file, &journal))?;
+        let journal = Arc::clone(&log.journal);
+        spawn("journal", move || journal.run())?;
+        Ok(log)
+    }
+
+    /// Never waits for I/O. `lane` is the caller, or `None` for the daemon's own events.
+    pub fn record(&self, lane: Option<Uid>, time: Timestamp, mut event: Event) {
+        limits::shorten(&mut event);
+        self.journal.note(lane, &event);
+        self.writer.submit(lane, time, event);
+    }
+
+    /// Counts attempts that were dropped before they became records.
+    pub fn count_lost(&self, count: u64) {
+        self.writer.count_lost(count);
+    }
+
+    /// Whether all that was recorded so far is in the file, or counted there as lost.
+    pub fn flush(&self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        let written = self.writer.flush(deadline);
+        self.journal.flush(deadline.min(Instant::now() + JOURNAL_PATIENCE));
+        written
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.writer.counters()
+    }
+}
+
+impl Drop for Log {
+    /// The threads are not joined: either may be stuck.
+    fn drop(&mut self) {
+        self.writer.close();
+        self.journal.close();
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = thread::Builder::new().name(name.into()).spawn(work);
+    thread.map(drop).cannot(format_args!("start the {name} thread"))
 }

@@ -1,0 +1,148 @@
+//! A line of the log as a reader sees it: flat, borrowed, and tolerant of other releases.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+use std::ops::Deref;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde::de::IntoDeserializer;
+
+use crate::model::{Cause, Outcome, Pid, Text, Uid};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Exec,
+    Exit,
+    Change,
+    Lost,
+    Start,
+    Reload,
+    Stop,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// The fields of every event in [`crate::audit::record`] that a command uses.
+#[derive(Debug, Default, Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+pub struct Entry<'a> {
+    pub time: Timestamp,
+    pub event: Kind,
+    pub host: Option<Str<'a>>,
+    pub id: Option<Str<'a>>,
+    pub path: Option<Str<'a>>,
+    pub verb: Option<Str<'a>>,
+    pub pid: Option<Pid>,
+    pub uid: Option<Uid>,
+    pub exe: Option<Str<'a>>,
+    pub container: Option<Str<'a>>,
+    pub outcome: Option<Outcome>,
+    pub errno: Option<Str<'a>>,
+    pub cause: Option<Str<'a>>,
+    pub grant: Option<Str<'a>>,
+    pub detail: Option<Str<'a>>,
+    pub remedy: Option<Str<'a>>,
+    pub status: Option<i32>,
+    pub signal: Option<Str<'a>>,
+    pub duration_ms: Option<f64>,
+    pub change: Option<Str<'a>>,
+    pub mode: Option<Str<'a>>,
+    pub count: Option<u64>,
+    pub version: Option<Str<'a>>,
+    pub grants: Option<u64>,
+    pub takeover: Option<bool>,
+    pub crashed: Option<bool>,
+    pub error: Option<Str<'a>>,
+    pub reason: Option<Str<'a>>,
+}
+
+impl<'a> Entry<'a> {
+    /// `None` for a torn or foreign line.
+    pub fn parse(line: &'a str) -> Option<Self> {
+        /// All that can be relied on in an event from a later release.
+        #[derive(Deserialize)]
+        struct Header {
+            time: Timestamp,
+            event: Kind,
+        }
+        let entry: Self =
+            line.starts_with('{').then(|| serde_json::from_str(line))?.ok().or_else(|| {
+                let Header { time, event } = serde_json::from_str(line).ok()?;
+                (event == Kind::Unknown).then(|| Self { time, ..Self::default() })
+            })?;
+        let is_whole = match entry.event {
+            Kind::Exec => entry.path.is_some() && entry.outcome.is_some(),
+            _ => true,
+        };
+        is_whole.then_some(entry)
+    }
+
+    pub fn path(&self) -> &str {
+        self.path.as_deref().unwrap_or_default()
+    }
+
+    pub fn cause(&self) -> &str {
+        self.cause.as_deref().unwrap_or(Cause::Unknown.as_str())
+    }
+
+    /// An exec that is not known to have gone well, or an exit that did not.
+    pub fn is_failure(&self) -> bool {
+        match self.event {
+            Kind::Exec => self.outcome != Some(Outcome::Started) || self.cause() != "ok",
+            Kind::Exit => self.signal.is_some() || self.status.is_some_and(|status| status != 0),
+            _ => false,
+        }
+    }
+}
+
+/// A string from a log, which may have come from anywhere. It displays without control characters.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, serde::Serialize)]
+#[serde(transparent)]
+pub struct Str<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+impl Str<'_> {
+    pub fn owned(&self) -> Str<'static> {
+        Str(self.0.to_string().into())
+    }
+
+    /// The bytes of a name that was logged as [`Text`].
+    pub fn to_text(&self) -> Text {
+        let text: Result<_, serde::de::value::Error> =
+            Text::deserialize((**self).into_deserializer());
+        text.unwrap_or_default()
+    }
+}
+
+impl<'a> From<&'a str> for Str<'a> {
+    fn from(text: &'a str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl Deref for Str<'_> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Str<'_> {
+    /// Backslashes stay as they are: in the log they are already escapes.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.contains(Text::disturbs_a_terminal) {
+            return f.pad(self);
+        }
+        let mut shown = String::new();
+        for c in self.chars() {
+            match c {
+                c if Text::disturbs_a_terminal(c) => write!(shown, "{}", Text::new(c.to_string()))?,
+                c => shown.push(c),
+            }
+        }
+        f.pad(&shown)
+    }
+}
