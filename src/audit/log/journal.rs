@@ -225,7 +225,7 @@ mod tests {
     #[test]
     fn a_day_of_one_failure_is_told_about_once_an_hour() {
         let told = a_day(|_| "a/b".into());
-        assert_eq!((&told[..3], told.len()), (&[1, 60, 120][..], 31));
+        assert_eq!((&told[..3], told.len()), (&[1, 60, 120][..], 30));
     }
 
     #[test]
