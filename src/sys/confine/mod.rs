@@ -3,6 +3,9 @@
 //! A thread that waits on a stalled FUSE mount may be past killing, and its process cannot exit.
 //! So such work is done in a child that holds none of our output open, and that nothing waits for.
 
+mod enter;
+mod run;
+
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::AsFd;
@@ -15,6 +18,9 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{self, ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use enter::{Privileges, Quarters};
+pub use run::{Ending, Limits, Ran, run_as};
 
 /// The result of `work`, done in a copy of this process, or `None` if it takes too long.
 pub fn within<T: Serialize + DeserializeOwned>(
