@@ -1,12 +1,15 @@
 //! Whether a mount works, judged from outside as its callers would find it.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::errno::Errno;
 
 use super::holders::Table;
+use crate::daemon::registry;
 use crate::model::{Context, Device, Result, Text};
 use crate::sys::confine;
 
@@ -64,4 +67,36 @@ pub fn ask(path: &Path) -> Result<Health> {
         Some(Some(Errno::ENOTCONN | Errno::ECONNABORTED)) => Ok(Health::Dead),
         Some(Some(errno)) => Err(errno).cannot(action),
     }
+}
+
+/// A mount that should be there: its unit is enabled, whether or not it runs.
+#[derive(Clone, Debug)]
+pub struct Expected {
+    pub name: String,
+    pub source: PathBuf,
+    pub mountpoint: PathBuf,
+}
+
+impl Expected {
+    pub fn unit(&self) -> String {
+        format!("execfs@{}.service", self.name)
+    }
+}
+
+/// Every enabled instance of the unit whose file names a source, by name.
+pub fn expected() -> Vec<Expected> {
+    let name = |link: PathBuf| {
+        let unit = link.file_name()?.to_str()?;
+        Some(unit.strip_prefix("execfs@")?.strip_suffix(".service")?.to_owned())
+    };
+    let read = |name: String| {
+        let file: toml::Table =
+            fs::read_to_string(format!("/etc/execfs/{name}.toml")).ok()?.parse().ok()?;
+        let path = |key| Some(registry::resolve(file.get(key)?.as_str()?.as_ref()));
+        let source = path("source")?;
+        Some(Expected { mountpoint: path("mountpoint").unwrap_or(source.clone()), source, name })
+    };
+    let links = glob::glob("/etc/systemd/system/*.wants/execfs@*.service");
+    let names: BTreeSet<_> = links.into_iter().flatten().flatten().filter_map(name).collect();
+    names.into_iter().filter_map(read).collect()
 }

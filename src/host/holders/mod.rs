@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-pub use restart::restart_command;
+pub use restart::{restart_command, service};
 pub use table::{Place, Table};
 
 use crate::daemon::{control, registry};

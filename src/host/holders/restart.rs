@@ -20,7 +20,7 @@ fn command(pid: Pid, cgroup: &[u8], exists: impl Fn(&Path) -> bool) -> String {
     let container = Container::parse(cgroup);
     let cgroup = String::from_utf8_lossy(cgroup);
     let Some(id) = container.id else {
-        return match service(&cgroup) {
+        return match service_in(&cgroup) {
             Some(unit) => format!("systemctl restart {}", Text::new(unit).shell()),
             None => format!("kill {pid}  # and start it again"),
         };
@@ -40,8 +40,12 @@ fn command(pid: Pid, cgroup: &[u8], exists: impl Fn(&Path) -> bool) -> String {
     }
 }
 
-/// The system service that a cgroup belongs to.
-fn service(cgroup: &str) -> Option<&str> {
+/// The system service that a process is a part of.
+pub fn service(process: &Process) -> Option<String> {
+    service_in(&String::from_utf8_lossy(&process.read("cgroup").ok()?)).map(String::from)
+}
+
+fn service_in(cgroup: &str) -> Option<&str> {
     let mut paths = cgroup.lines().filter_map(|line| line.splitn(3, ':').nth(2));
     paths.find_map(|path| {
         let unit = path.split('/').find(|name| !name.is_empty() && !name.ends_with(".slice"))?;

@@ -1,1 +1,0 @@
-//! The Kubernetes processes that run drivers.

@@ -1,0 +1,265 @@
+//! The processes that run FlexVolume drivers, and the directory that each of them really sees.
+//!
+//! Any user can start a process called kubelet. So a name and a flag are only claims: they choose
+//! what is looked at, while ids, root and mounts come from the kernel.
+
+mod claim;
+mod root;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use claim::Claim;
+pub use claim::Role;
+pub use root::Root;
+
+use super::health::{self, Health};
+use super::holders::table::{is_orphan, rebase, source_of};
+use super::holders::{self, Hold, Place, Table};
+use crate::daemon::registry::{self, Entry};
+use crate::inspect::Process;
+use crate::model::{Context, Credentials, Device, Error, Pid, Result, Text, Uid};
+use crate::sys::confine;
+use crate::sys::mountinfo::{EXECFS_ROOT, Mount};
+
+/// For reading one process's configuration, which may be on a stalled mount.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How a report names a consumer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub name: Text,
+    /// `None` for one that is only supposed.
+    pub pid: Option<Pid>,
+    pub uid: Uid,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.pid {
+            Some(pid) => write!(f, "{} (pid {pid}, uid {})", self.name, self.uid),
+            None => write!(f, "{} (uid {})", self.name, self.uid),
+        }
+    }
+}
+
+/// What is behind a consumer's plugin directory. Paths are the host's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sight {
+    /// A directory of the host, with no execfs in between.
+    Bare(PathBuf),
+    Execfs {
+        device: Device,
+        source: PathBuf,
+    },
+    /// A bind of a directory that the host has since removed.
+    Removed,
+    /// Nothing of the host's: a part of the container's own image, say.
+    Private,
+}
+
+pub struct Consumer {
+    pub label: Label,
+    pub role: Role,
+    pub process: Process,
+    pub root: Root,
+    /// In its own root, and with no symlink.
+    pub directory: PathBuf,
+    /// The mount that it has there.
+    pub mount: Option<Mount>,
+    pub sight: Sight,
+    /// Whether an ordinary user could have started it, and nobody has vouched for it.
+    pub is_doubtful: bool,
+}
+
+/// Every kubelet and controller manager in our user namespace.
+pub fn discover() -> Result<Vec<Consumer>> {
+    let host = Table::own()?;
+    let is_candidate = |process: &Process| {
+        process.read("comm").is_ok_and(|comm| claim::is_candidate(&comm))
+            && process.is_in_our_user_namespace()
+    };
+    let claims_of = |process: Process| claims(&process).into_iter().map(move |c| (process.id, c));
+    let mut claims: Vec<_> = Process::all().filter(is_candidate).flat_map(claims_of).collect();
+
+    let running: Vec<_> =
+        claims.iter().filter(|(_, claim)| !claim.is_supervisor).map(|(_, c)| c.role).collect();
+    claims.retain(|(_, claim)| !claim.is_supervisor || !running.contains(&claim.role));
+    // One that has ended in the meantime is no consumer.
+    Ok(claims.iter().filter_map(|(pid, claim)| Consumer::new(*pid, claim, &host).ok()).collect())
+}
+
+/// The process that the operator named. If it does not say which directory it reads, that is
+/// wherever it has the host's `directory`.
+pub fn named(pid: Pid, directory: Option<&Path>) -> Result<Vec<Consumer>> {
+    let host = Table::own()?;
+    let process = Process::open(pid).map_err(|_| {
+        Error::usage(format!("there is no process {pid}")).next("give its pid as the host sees it")
+    })?;
+    let mut claims = claims(&process);
+    if claims.is_empty() {
+        let flagged = confine::within(PATIENCE, || claim::flagged(&arguments(&process)));
+        let mapped = || Some(path_in(&process, directory?, &host));
+        let directory = flagged.ok().flatten().flatten().or_else(mapped).ok_or_else(|| {
+            Error::usage(format!("cannot tell which directory process {pid} reads"))
+                .next(format!("name it: execfs doctor DIR --pid {pid}"))
+        })?;
+        let program = holders::program(&process).to_string();
+        claims.push(Claim { program, role: Role::Other, directory, is_supervisor: false });
+    }
+    let vouched = |claim| Ok(Consumer { is_doubtful: false, ..Consumer::new(pid, claim, &host)? });
+    claims.iter().map(vouched).collect()
+}
+
+/// A stand-in for a consumer that is not running: `credentials`, in the host's root.
+pub fn supposed(credentials: Credentials, directory: &Path) -> Result<Consumer> {
+    let program = "a controller manager".to_owned();
+    let claim =
+        Claim { program, role: Role::Other, directory: directory.into(), is_supervisor: false };
+    let mut consumer = Consumer::new(Pid(std::process::id()), &claim, &Table::own()?)?;
+    consumer.label = Label { pid: None, uid: credentials.uid, ..consumer.label };
+    consumer.root.credentials = credentials;
+    Ok(consumer)
+}
+
+impl Consumer {
+    fn new(pid: Pid, claim: &Claim, host: &Table) -> Result<Self> {
+        let action = format!("examine process {pid}");
+        let process = Process::open(pid).cannot(&action)?;
+        let root = Root::of(&process).cannot(&action)?;
+        let table = Table::of(&process).cannot(&action)?;
+        let resolved = confine::within(PATIENCE, || Text::new(root.resolve(&claim.directory)));
+        let directory = resolved
+            .cannot(&action)?
+            .map_or_else(|| root.absolute(&claim.directory), |path| path.as_path().to_owned());
+
+        let ours = std::fs::read_link("/proc/self/ns/mnt").ok().map(Text::new);
+        let is_on_host = process.read_link("ns/mnt").ok() == ours;
+        let mount = table.mount_at(&directory).cloned();
+        let sight = match &mount {
+            Some(mount) => sight(mount, &directory, host),
+            // A chroot hides the mount that it is on.
+            None => is_on_host.then(|| Sight::Bare(root.unchrooted(&directory))),
+        };
+        let uid = root.credentials.uid;
+        Ok(Self {
+            label: Label { name: Text::new(&claim.program), pid: Some(pid), uid },
+            role: claim.role,
+            is_doubtful: is_on_host && uid != Uid::ROOT && holders::service(&process).is_none(),
+            sight: sight.unwrap_or(Sight::Private),
+            process,
+            root,
+            directory,
+            mount,
+        })
+    }
+
+    /// The host's name for the directory. For an execfs mount, that is its source.
+    pub fn host_directory(&self) -> Option<&Path> {
+        match &self.sight {
+            Sight::Bare(path) | Sight::Execfs { source: path, .. } => Some(path),
+            Sight::Removed | Sight::Private => None,
+        }
+    }
+
+    /// The real directory, so that a mount and its source count as one.
+    pub fn source(&self, entries: &[Entry]) -> Option<PathBuf> {
+        self.host_directory().map(|dir| source_behind(dir, entries))
+    }
+
+    /// How it stands to the mount of `entry`, whose health is `health`, if that concerns it at all.
+    pub fn hold(&self, entry: &Entry, health: Health) -> Option<Hold> {
+        match &self.sight {
+            Sight::Execfs { device, .. } if *device == entry.device && health == Health::Dead => {
+                Some(Hold::Dead)
+            }
+            Sight::Execfs { device, source } => {
+                let is_this = *device == entry.device;
+                let is_recorded = || registry::all().iter().any(|other| other.device == *device);
+                if is_this && health != Health::Unmounted {
+                    Some(Hold::Attached)
+                } else if is_this || source.starts_with(&entry.source) && !is_recorded() {
+                    Some(match self.health() {
+                        Ok(Health::Dead) => Hold::Dead,
+                        _ if is_this => Hold::Attached,
+                        _ => Hold::Bypassing,
+                    })
+                } else {
+                    None
+                }
+            }
+            // Root needs no grant, so a kubelet is meant to read the source of a separate mount.
+            Sight::Bare(path) => (path.starts_with(&entry.mountpoint)
+                || path.starts_with(&entry.source) && self.label.uid != Uid::ROOT)
+                .then_some(Hold::Bypassing),
+            Sight::Removed | Sight::Private => None,
+        }
+    }
+
+    /// That of the mount that it has, even if the host no longer has it.
+    pub fn health(&self) -> Result<Health> {
+        let point = self.mount.as_ref().map_or(&self.directory, |mount| &mount.point);
+        let root = PathBuf::from(format!("/proc/{}/root", self.process.id));
+        health::ask(&root.join(point.strip_prefix("/").unwrap_or(point)))
+    }
+
+    /// The command that restarts it, unless it is only supposed.
+    pub fn restart(&self) -> Option<String> {
+        self.label.pid.map(|_| holders::restart_command(&self.process))
+    }
+}
+
+/// `dir`, or what is shown there if it is on one of these mounts.
+pub fn source_behind(dir: &Path, entries: &[Entry]) -> PathBuf {
+    let mut sources = entries.iter().filter_map(|e| rebase(dir, &e.mountpoint, &e.source));
+    sources.next().unwrap_or_else(|| dir.to_owned())
+}
+
+fn sight(mount: &Mount, directory: &Path, host: &Table) -> Option<Sight> {
+    if mount.is_execfs() {
+        return Some(Sight::Execfs { device: mount.device, source: source_of(mount, directory)? });
+    }
+    if is_orphan(mount) {
+        return Some(Sight::Removed);
+    }
+    let path = host.path_to(&Place::on(mount, directory)?)?;
+    // The host has each container's image mounted somewhere, but that is no hostPath.
+    let is_image = mount.point == Path::new("/") && path != directory;
+    (!is_image).then_some(Sight::Bare(path))
+}
+
+/// Where `process` has the host's `directory`, or else the same path.
+fn path_in(process: &Process, directory: &Path, host: &Table) -> PathBuf {
+    let entries = registry::all();
+    let source = source_behind(directory, &entries);
+    let mut names: Vec<_> =
+        entries.iter().filter_map(|e| rebase(&source, &e.source, &e.mountpoint)).collect();
+    names.push(source.clone());
+    let Ok(table) = Table::of(process) else { return directory.to_owned() };
+
+    let through = |mount: &Mount| {
+        let path = if mount.is_execfs() {
+            let path = rebase(&source, &mount.source, &Path::new("/").join(EXECFS_ROOT))?;
+            Place { device: mount.device, path }.path_on(mount)?
+        } else {
+            names.iter().find_map(|name| host.place_beneath(name)?.path_on(mount))?
+        };
+        // A bind that was asked for says more than a copy of the host's own mounts.
+        let rank = (!names.contains(&path), mount.is_execfs());
+        (table.mount_at(&path)?.id == mount.id).then_some((rank, path))
+    };
+    table.mounts.iter().filter_map(through).max().map_or(directory.to_owned(), |(_, path)| path)
+}
+
+fn claims(process: &Process) -> Vec<Claim> {
+    let read = || Some(claim::read(&arguments(process), &Root::of(process).ok()?));
+    confine::within(PATIENCE, read).ok().flatten().flatten().unwrap_or_default()
+}
+
+fn arguments(process: &Process) -> Vec<String> {
+    let line = process.read("cmdline").unwrap_or_default();
+    String::from_utf8_lossy(&line).trim_end_matches('\0').split('\0').map(String::from).collect()
+}
