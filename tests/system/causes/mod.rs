@@ -1,0 +1,135 @@
+//! For every cause: a real execve through a real mount leaves one line, with the errno that the
+//! caller got, and `why` says the same.
+
+pub mod attempt;
+pub mod cases;
+
+use std::os::unix::fs::symlink;
+
+use attempt::{fails, starts, through};
+use cases::source;
+
+use crate::support::*;
+
+/// A test for each set of cases, which `$check` is given.
+macro_rules! for_each_set {
+    ($check:expr; $($set:ident),+) => {
+        $(fn $set() {
+            $check(&$crate::causes::cases::$set());
+        })+
+    };
+}
+pub(crate) use for_each_set;
+
+suite! {
+    [Root] paths, files_for_directories, permissions, noexec, writers, shebangs, nested_scripts,
+        programs, jails, symlinks_within, symlinks_out, symlink_chains, relative_paths,
+        a_mount_in_place_reads_the_same, the_grant_that_was_needed_is_named,
+        a_remedy_says_what_a_grant_can_do, a_symlink_into_the_mount, an_interpreter_on_the_mount,
+        a_remembered_interpreter_is_checked_again;
+}
+
+for_each_set!(|attempts| through(Mount::beside(&[]), attempts);
+    paths, files_for_directories, permissions, noexec, writers, shebangs, nested_scripts, programs,
+    jails, symlinks_within, symlinks_out, symlink_chains, relative_paths
+);
+
+fn a_mount_in_place_reads_the_same() {
+    let attempts = cases::permissions();
+    let lines = through(Mount::in_place(&[]), &attempts);
+    for (line, attempt) in lines.iter().zip(attempts) {
+        assert_eq!(line["path"], attempt.path);
+    }
+}
+
+fn the_grant_that_was_needed_is_named() {
+    cases::permissions();
+    let granted = [DRIVER, "closed/driver", "a/unreadable"];
+    let attempts = granted.into_iter().chain(["a/unreadable-elf"]);
+    let attempts: Vec<_> = attempts.map(|path| starts(path, "ok").by(NOBODY)).collect();
+    let lines = through(Mount::beside(&[]), &attempts);
+    let grants: Vec<_> = lines.iter().map(|line| line["grant"].as_str()).collect();
+    assert_eq!(grants, [Some("default"), Some("default"), Some("default"), None]);
+}
+
+fn a_remedy_says_what_a_grant_can_do() {
+    cases::permissions();
+    put(source("a/linked"), 0o550, SCRIPT);
+    std::fs::hard_link(source("a/linked"), scratch("twin")).unwrap();
+    let refused = |path| fails(path, "no-permission", "EACCES");
+    let (attempts, remedies): (Vec<_>, Vec<_>) = [
+        (refused(DRIVER), r#"users = [1234], paths = ["nodeagent~uds/uds"]"#),
+        (fails("closed/driver", "no-search", "EACCES"), r#"paths = ["closed/driver"]"#),
+        (refused("a/linked").by(NOBODY), "more than one hard link"),
+        (refused("a/own"), "chmod u+rx a/own"),
+        (fails("a/plain", "not-executable", "EACCES"), "chmod +x a/plain"),
+    ]
+    .into_iter()
+    .unzip();
+    for (line, words) in through(Mount::beside(&[]), &attempts).iter().zip(remedies) {
+        assert!(line["remedy"].as_str().unwrap().contains(words), "{line}");
+    }
+}
+
+fn a_symlink_into_the_mount() {
+    put(source(DRIVER), 0o550, SCRIPT);
+    symlink(scratch("mnt").join(DRIVER), scratch("link")).unwrap();
+    symlink("mnt/nodeagent~uds/absent", scratch("dangling")).unwrap();
+    let outside = |name| scratch(name).to_str().unwrap().to_owned();
+    let attempts = [
+        starts(&outside("link"), "ok").by(NOBODY),
+        fails(&outside("link"), "no-permission", "EACCES"),
+        fails(&outside("dangling"), "missing-file", "ENOENT"),
+    ];
+    let lines = through(Mount::beside(&[]), &attempts);
+    let paths: Vec<_> = lines.iter().map(|line| &line["path"]).collect();
+    assert_eq!(paths, [DRIVER, DRIVER, "nodeagent~uds/absent"]);
+}
+
+fn an_interpreter_on_the_mount() {
+    let line = |name| format!("#!{}\n", scratch("mnt").join(name).display());
+    put(source("tools/true"), 0o550, std::fs::read("/bin/true").unwrap());
+    put(source("a/script"), 0o755, line("tools/true"));
+    put(source("a/orphan"), 0o755, line("tools/absent"));
+    put(source("a/itself"), 0o755, line("a/itself"));
+    let attempts = [
+        starts("a/script", "ok").by(NOBODY),
+        fails("a/script", "bad-interpreter", "EACCES"),
+        fails("a/orphan", "missing-interpreter", "ENOENT"),
+        fails("a/itself", "interpreter-loop", "ELOOP"),
+    ];
+    let lines = through(Mount::beside(&[]), &attempts);
+    assert_eq!(lines[0]["grant"], "default");
+    for (line, attempt) in lines.iter().zip(attempts) {
+        assert_eq!(line["path"], attempt.path);
+    }
+}
+
+fn a_remembered_interpreter_is_checked_again() {
+    let changes = [
+        ("chmod 700 /run/0/bin", "EACCES"),
+        ("chmod 700 /run/1/bin/true", "EACCES"),
+        ("ln -sfn absent /run/2/link", "ENOENT"),
+        ("mount -t tmpfs tmpfs /run/3/bin", "ENOENT"),
+        ("mount --bind -o noexec /run/4/bin /run/4/bin", "EACCES"),
+    ];
+    for number in 0..changes.len() {
+        sh(&format!(
+            "mkdir -p /run/{number}/bin; cd /run/{number}; cp /bin/true bin; ln -s bin link"
+        ));
+        put(source(&format!("a/{number}")), 0o755, format!("#!/run/{number}/link/true\n"));
+    }
+    let mount = Mount::beside(&[]);
+    wait_until("the directories to be old enough to remember", || {
+        let age = |path| std::fs::metadata(path).unwrap().modified().unwrap().elapsed();
+        ["/run", "/run/4"].map(age).iter().all(|age| age.as_ref().is_ok_and(|a| a.as_secs() >= 3))
+    });
+    for (number, (change, errno)) in changes.into_iter().enumerate() {
+        let driver = mount.path(format!("a/{number}"));
+        assert_eq!(exec_as(STRANGER, &driver), Ok(true));
+        assert_eq!(mount.wait_for(2 * number + 1, "exec").last().unwrap()["cause"], "ok");
+        sh(change);
+        assert!(exec_as(STRANGER, &driver).is_err());
+        assert_eq!(mount.wait_for(2 * number + 2, "exec").last().unwrap()["errno"], errno);
+    }
+}
