@@ -22,6 +22,7 @@ mod log_writing;
 mod mounting;
 mod policy_file;
 mod probe;
+mod random;
 mod status;
 mod suggest;
 mod unit;
@@ -36,6 +37,7 @@ modules! {
     mounting,
     policy_file,
     probe,
+    random,
     status,
     suggest,
     unit,

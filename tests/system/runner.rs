@@ -122,7 +122,9 @@ fn run_isolated(test: &Test) -> Result<(), Failed> {
     let mut output = tempfile::tempfile()?;
 
     let mut command = Command::new("timeout");
-    command.args(["--signal=KILL", TIME_LIMIT]);
+    // A long run of the random tests takes as long as it takes.
+    let limit = if env::var_os("EXECFS_CASES").is_some() { "0" } else { TIME_LIMIT };
+    command.args(["--signal=KILL", limit]);
     if test.needs.contains(&Need::Root) {
         command.args(["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     }

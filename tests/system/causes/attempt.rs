@@ -66,7 +66,7 @@ impl Attempt {
             execfs(&["why", "--json", "--pid", &pid, path.to_str().unwrap()])
         });
 
-        assert_eq!(end.err().map(name).as_deref(), self.errno, "the kernel, on {self:?}");
+        assert_eq!(end.err().map(errno_name).as_deref(), self.errno, "the kernel, on {self:?}");
         if let Ok(status) = end {
             assert_eq!(status.success(), self.cause == "ok", "{status}, on {self:?}");
         }
@@ -107,10 +107,6 @@ impl Attempt {
         let (caller, end) = reported.recv().unwrap();
         (end, inspect(caller))
     }
-}
-
-fn name(errno: Errno) -> String {
-    format!("{:?}", nix::errno::Errno::from_raw(errno.raw_os_error()))
 }
 
 /// Makes each attempt through `mount`, and returns the one line that each must leave.

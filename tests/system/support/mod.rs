@@ -93,6 +93,11 @@ pub fn errno(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap()
 }
 
+/// As the log spells it.
+pub fn errno_name(errno: Errno) -> String {
+    format!("{:?}", nix::errno::Errno::from_raw(errno.raw_os_error()))
+}
+
 /// The binary under test.
 pub fn binary() -> PathBuf {
     std::env::var_os("EXECFS").map_or(env!("CARGO_BIN_EXE_execfs").into(), PathBuf::from)
