@@ -79,7 +79,7 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    Cli::parse().command.run().unwrap_or_else(|error| {
+    demo::as_driver().unwrap_or_else(|| Cli::parse().command.run()).unwrap_or_else(|error| {
         output::error(&error);
         ExitCode::from(if error.is_usage { 2 } else { 1 })
     })
