@@ -1,12 +1,86 @@
 //! `execfs install`.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::model::{Error, Result};
+use super::options::MountOptions;
+use super::output::{self, Style, paint};
+use crate::host::install::{self, Report, Site, Step};
+use crate::model::Result;
 
+/// Serve DIR under systemd, now and at every boot
+///
+/// Writes /etc/execfs/NAME.toml and the unit, then enables, starts and checks execfs@NAME.service,
+/// and lists the containers that need a restart to see the mount. A second run changes nothing, an
+/// edited file is never overwritten, and a failure is undone. After an upgrade of the binary, run it
+/// again: the new daemon takes over the mount.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  execfs install /var/lib/kubelet/volumeplugins
+  execfs install /var/lib/kubelet/volumeplugins /run/flexvolume --allow 65534 --dry-run
+  execfs install --config policy.toml --root /mnt/image")]
+pub struct Args {
+    #[command(flatten)]
+    mount: MountOptions,
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::failed("`install` is not available yet"))
+    #[command(flatten)]
+    manner: Manner,
+}
+
+/// The options that `install` and `uninstall` share.
+#[derive(clap::Args)]
+pub struct Manner {
+    /// Print the steps, and take none
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Work on the files of the image at this directory, and start or stop nothing
+    #[arg(long, value_name = "IMAGE")]
+    root: Option<PathBuf>,
+
+    /// Print one JSON object, with `changed` and `needs_restart`
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Args { mount, manner }: Args) -> Result<ExitCode> {
+    let report = install::install(&manner.site()?, mount.flags())?;
+    let unit = report.unit.as_deref().unwrap_or_default();
+    let outcome = match (report.serving, report.changed) {
+        (true, true) => format!("{unit} is serving. `execfs log` shows what runs."),
+        (true, false) => format!("{unit} is serving, and nothing had to change."),
+        (false, true) => format!("{unit} will start when the image boots."),
+        (false, false) => format!("{unit} is in the image, and nothing had to change."),
+    };
+    manner.print(&report, &outcome, "These started before the mount, and see it after a restart:")
+}
+
+impl Manner {
+    pub fn site(&self) -> Result<Site> {
+        Site::new(self.root.as_deref(), self.dry_run)
+    }
+
+    /// The steps, the `outcome`, and under `why_restart` the containers that need one.
+    pub fn print(&self, report: &Report, outcome: &str, why_restart: &str) -> Result<ExitCode> {
+        report.warnings.iter().for_each(output::warn);
+        let outcome = match (report.dry_run, report.changed) {
+            (true, true) => "This was a dry run: none of these steps was taken.",
+            _ => outcome,
+        };
+        let write = |out: &mut dyn Write| -> io::Result<()> {
+            let is_told = |step: &&Step| !step.is_incidental();
+            report.steps.iter().filter(is_told).try_for_each(|step| writeln!(out, "{step}"))?;
+            report.kept.iter().try_for_each(|path| writeln!(out, "keep    {path}"))?;
+            writeln!(out, "{outcome}")?;
+            if !report.needs_restart.is_empty() {
+                writeln!(out, "\n{}", paint(Style::Warning, why_restart))?;
+            }
+            let mut holders = report.needs_restart.iter();
+            holders.try_for_each(|holder| writeln!(out, "  {holder}\n    {}", holder.restart))
+        };
+        if self.json { output::json(report) } else { output::print(write) }?;
+        Ok(ExitCode::SUCCESS)
+    }
 }

@@ -1,12 +1,50 @@
 //! `execfs uninstall`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::model::{Error, Result};
+use super::install::Manner;
+use crate::host::install::{self, Request};
+use crate::model::Result;
 
+/// Remove the service, and uncover the real directory
+///
+/// Removes only what `install` made, and never a driver, a policy or a log. Containers that hold the
+/// mount are listed, and are served until the last of them has gone.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  execfs uninstall
+  execfs uninstall /var/lib/kubelet/volumeplugins --force")]
+pub struct Args {
+    /// The source or the mount point; may be left out if only one mount is installed
+    dir: Option<PathBuf>,
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::failed("`uninstall` is not available yet"))
+    /// Pick the mount by its name
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Stop the daemon now. Containers that hold the mount get errors until they restart
+    #[arg(long)]
+    force: bool,
+
+    #[command(flatten)]
+    manner: Manner,
+}
+
+pub fn run(Args { dir, name, force, manner }: Args) -> Result<ExitCode> {
+    let request = Request { dir: dir.as_deref(), name: name.as_deref(), force };
+    let report = install::uninstall(&manner.site()?, &request)?;
+    let outcome = match &report.unit {
+        Some(unit) if report.serving => format!(
+            "{unit} is uninstalled. It goes on until nothing holds the mount; --force stops it now."
+        ),
+        Some(unit) => format!("{unit} is uninstalled."),
+        None => "It is not installed.".into(),
+    };
+    let why_restart = match report.serving {
+        true => "These still hold the mount, and see the bare directory after a restart:",
+        false => "These hold a dead mount, and get errors until they restart:",
+    };
+    manner.print(&report, &outcome, why_restart)
 }

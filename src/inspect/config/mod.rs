@@ -35,12 +35,21 @@ pub struct Reviewed {
 
 /// The configuration that `flags`, and the file that they name, come to.
 pub fn load(flags: &Flags) -> Result<Loaded> {
+    load_if(flags, |trust| trust)
+}
+
+/// The same whoever can write the file, for one that is only to be copied into an image.
+pub fn load_untrusted(flags: &Flags) -> Result<Loaded> {
+    load_if(flags, |_| Ok(()))
+}
+
+fn load_if(flags: &Flags, accept: fn(Result<()>) -> Result<()>) -> Result<Loaded> {
     let flags = absolute(flags.clone());
     let mut host = Host::default();
     let mut settings = Settings::default();
     if let Some(path) = &flags.config {
         let (bytes, trust) = read(path)?;
-        trust?;
+        accept(trust)?;
         settings = config::parse(path, &bytes, &mut host)?;
     }
     let config = settings.complete(&flags, &mut host)?;
