@@ -1,4 +1,5 @@
 //! Noticing exec attempts, and the log that they go to.
 
 pub mod log;
+pub mod read;
 pub mod record;

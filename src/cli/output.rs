@@ -2,8 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::LazyLock;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::model::{Context, Error, Result};
 
@@ -22,6 +25,17 @@ pub fn line(text: impl Display) -> Result<()> {
 
 pub fn json(value: &impl serde::Serialize) -> Result<()> {
     print(|out| writeln!(out, "{}", serde_json::to_string(value)?))
+}
+
+/// Whether the reader of stdout has gone, for a command that may have nothing to write for long.
+pub fn is_closed() -> bool {
+    let stdout = io::stdout();
+    let mut watch = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut watch, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+}
+
+pub fn note(message: impl Display) {
+    _ = writeln!(io::stderr(), "execfs: {message}");
 }
 
 pub fn warn(message: impl Display) {

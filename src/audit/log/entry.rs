@@ -8,7 +8,11 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
-use crate::model::{Cause, Outcome, Pid, Text, Uid};
+use crate::model::{Cause, Gid, Outcome, Text, Uid};
+
+/// What commands call the two ways in which a driver that has started can fail.
+pub const EXIT_STATUS: &str = "exit-status";
+pub const SIGNAL: &str = "signal";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,12 +35,13 @@ pub enum Kind {
 pub struct Entry<'a> {
     pub time: Timestamp,
     pub event: Kind,
-    pub host: Option<Str<'a>>,
+    pub mount: Option<Str<'a>>,
     pub id: Option<Str<'a>>,
     pub path: Option<Str<'a>>,
     pub verb: Option<Str<'a>>,
-    pub pid: Option<Pid>,
     pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    pub groups: Option<Vec<Gid>>,
     pub exe: Option<Str<'a>>,
     pub container: Option<Str<'a>>,
     pub outcome: Option<Outcome>,
@@ -85,16 +90,46 @@ impl<'a> Entry<'a> {
     }
 
     pub fn cause(&self) -> &str {
-        self.cause.as_deref().unwrap_or(Cause::Unknown.as_str())
+        match self.event {
+            Kind::Exit if self.signal.is_some() => SIGNAL,
+            Kind::Exit if self.status.is_some_and(|status| status != 0) => EXIT_STATUS,
+            Kind::Exit if self.status.is_some() => Cause::Ok.as_str(),
+            _ => self.cause.as_deref().unwrap_or(Cause::Unknown.as_str()),
+        }
     }
 
     /// An exec that is not known to have gone well, or an exit that did not.
     pub fn is_failure(&self) -> bool {
         match self.event {
             Kind::Exec => self.outcome != Some(Outcome::Started) || self.cause() != "ok",
-            Kind::Exit => self.signal.is_some() || self.status.is_some_and(|status| status != 0),
+            Kind::Exit => matches!(self.cause(), SIGNAL | EXIT_STATUS),
             _ => false,
         }
+    }
+
+    /// What went wrong, and what to do. An `exit` line has no words of its own for that.
+    pub fn advice(&self) -> (Option<Str<'_>>, Option<Str<'_>>) {
+        let (end, remedy) = match (self.event, self.signal.as_deref(), self.status) {
+            (Kind::Exit, Some(signal @ ("SIGKILL" | "SIGTERM")), _) => (
+                format!("was killed by {signal}"),
+                "Find out who ended it: a time limit of its caller, or the kernel's OOM killer.",
+            ),
+            (Kind::Exit, Some(signal), _) => (
+                format!("was killed by {signal}"),
+                "Check that the file is whole and built for this host, or report the crash.",
+            ),
+            (Kind::Exit, _, Some(status)) if status != 0 => (
+                format!("exited with status {status}"),
+                "Read the driver's reply in its caller's log; permissions are not the cause.",
+            ),
+            _ => {
+                return (
+                    self.detail.as_deref().map(Str::from),
+                    self.remedy.as_deref().map(Str::from),
+                );
+            }
+        };
+        (Some(Str(format!("It started, and then {end}.").into())), Some(remedy.into()))
     }
 }
 

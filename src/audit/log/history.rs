@@ -68,13 +68,14 @@ fn mark(mut lines: Lines<impl Read>) -> io::Result<Vec<Mark>> {
     let mut users = HashSet::new();
     let hasher = RandomState::new();
     while let Some(line) = lines.next()? {
-        let Some(text) = line.bytes.and_then(|bytes| str::from_utf8(bytes).ok()) else { continue };
-        let Some(entry) = Entry::parse(text) else { continue };
+        let Some((entry, bytes)) = line.text().and_then(Entry::parse).zip(line.bytes) else {
+            continue;
+        };
         if users.len() < MAX_USERS || entry.grant.is_some() && users.len() < 2 * MAX_USERS {
             users.extend(entry.uid);
         }
         let lane = (entry.event, entry.uid.filter(|uid| users.contains(uid)));
-        let mark = Mark { number: line.number, bytes: text.len() as u32 + 1, lane };
+        let mark = Mark { number: line.number, bytes: bytes.len() as u32 + 1, lane };
         if !matches!(entry.event, Kind::Exec | Kind::Exit | Kind::Lost) {
             marks.push(mark);
             continue;

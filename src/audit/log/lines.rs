@@ -23,6 +23,14 @@ pub struct RawLine<'a> {
     pub bytes: Option<&'a [u8]>,
 }
 
+impl<'a> RawLine<'a> {
+    /// Without what an editor or a copy may have put around it, or the hole that a crash left.
+    pub fn text(&self) -> Option<&'a str> {
+        let text = str::from_utf8(self.bytes?).ok()?;
+        Some(text.trim_start_matches(['\u{feff}', '\0']).trim_ascii())
+    }
+}
+
 impl<R: Read> Lines<R> {
     pub fn new(source: R) -> Self {
         Self { source, buffer: vec![0; LONGEST], pending: 0..0, overlong: false, number: 0 }

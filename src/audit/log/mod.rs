@@ -1,4 +1,4 @@
-//! The exec log: writing it without making anyone wait, and reading it back.
+//! The exec log: writing it without making anyone wait.
 //!
 //! [`Log::record`] only takes locks that are never held across I/O. One thread writes the file and
 //! another tells the journal, so that neither can hold up the other.
@@ -9,7 +9,7 @@ mod file;
 mod history;
 mod journal;
 mod limits;
-mod lines;
+pub mod lines;
 mod queue;
 #[cfg(test)]
 mod tests;
@@ -27,6 +27,7 @@ use crate::model::{Context, Error, Result, Text, Uid};
 
 pub use counters::Counters;
 use file::LogFile;
+pub use history::SUFFIX as HISTORY_SUFFIX;
 use journal::Journal;
 use writer::Writer;
 

@@ -150,6 +150,12 @@ pub fn execfs(arguments: &[&str]) -> Finished {
     finish(Command::new(binary()).args(arguments))
 }
 
+/// As `uid`, from a copy: the build directory may be closed to that user.
+pub fn execfs_as(uid: u32, arguments: &[&str]) -> Finished {
+    fs::copy(binary(), "execfs").unwrap();
+    as_user(uid, || finish(Command::new("./execfs").args(arguments)))
+}
+
 /// Runs a shell script that must succeed, and returns its output.
 #[track_caller]
 pub fn sh(script: &str) -> String {

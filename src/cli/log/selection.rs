@@ -1,0 +1,101 @@
+//! The options that `log` and `suggest` share: which log, which time and which users.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use jiff::{Timestamp, Zoned};
+
+use crate::audit::read::{Filter, moment};
+use crate::cli::output;
+use crate::daemon::registry;
+use crate::inspect::config;
+use crate::model::{Error, Result, Text, Uid};
+use crate::policy::config::{DEFAULT_NAME, default_log};
+
+const CONFIG_DIR: &str = "/etc/execfs";
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// The source or the mount point; may be left out if the host has one log
+    dir: Option<PathBuf>,
+
+    /// Read this log and its rotated files; - is standard input
+    #[arg(long, conflicts_with = "dir")]
+    file: Option<PathBuf>,
+
+    /// From this time on: "2026-01-31 18:17", 09:30, yesterday, -1h, "10 min ago"
+    #[arg(short = 'S', long, value_name = "TIME", value_parser = time, allow_hyphen_values = true)]
+    since: Option<Timestamp>,
+
+    /// Up to this time
+    #[arg(short = 'U', long, value_name = "TIME", value_parser = time, allow_hyphen_values = true)]
+    until: Option<Timestamp>,
+
+    /// Only this caller, a name or a number; may be repeated
+    #[arg(long, value_parser = user, value_delimiter = ',')]
+    user: Vec<Uid>,
+}
+
+impl Selection {
+    pub fn filter(&self) -> Result<Filter> {
+        if self.until.is_some() && self.since > self.until {
+            return Err(Error::usage("--since is later than --until").next("swap the two"));
+        }
+        let users = self.user.clone();
+        Ok(Filter { since: self.since, until: self.until, users, ..Filter::default() })
+    }
+
+    /// That of a mount, or else of an installed configuration, or else the default.
+    pub fn log(&self) -> Result<PathBuf> {
+        if let Some(file) = &self.file {
+            return Ok(file.clone());
+        }
+        let dir = self.dir.as_deref().map(registry::resolve);
+        let mounts = registry::all().into_iter();
+        let mounts = mounts.filter(|mount| dir.as_ref().is_none_or(|dir| mount.is_for(dir)));
+        let mut logs: BTreeSet<_> = mounts.map(|mount| mount.log).collect();
+        if logs.is_empty() {
+            logs = installed_logs(dir.as_deref());
+        }
+        if logs.len() > 1 {
+            let logs: Vec<_> = logs.iter().map(|log| Text::new(log).shell()).collect();
+            return Err(Error::usage("there is more than one exec log")
+                .next(format!("name a directory, or give --file one of {}", logs.join(", "))));
+        }
+        match (logs.pop_first(), dir) {
+            (Some(log), _) => Ok(log),
+            (None, Some(dir)) if dir.is_file() => {
+                Err(Error::usage(format!("{} is a file, not a plugin directory", Text::new(&dir)))
+                    .next(format!("to read it as a log, write --file {}", Text::new(&dir).shell())))
+            }
+            (None, dir) => {
+                if let Some(dir) = dir.map(Text::new) {
+                    output::warn(format!(
+                        "no mount is known for {dir}, so this is the default log"
+                    ));
+                }
+                Ok(default_log(DEFAULT_NAME))
+            }
+        }
+    }
+}
+
+fn installed_logs(dir: Option<&Path>) -> BTreeSet<PathBuf> {
+    let files = fs::read_dir(CONFIG_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
+    files
+        .filter(|file| file.extension().is_some_and(|extension| extension == "toml"))
+        .filter_map(|file| config::review(&file).map_err(output::warn).ok())
+        .filter(|file| dir.is_none_or(|dir| file.settings.is_for(dir)))
+        .map(|file| file.settings.log_path())
+        .collect()
+}
+
+fn time(text: &str) -> Result<Timestamp, &'static str> {
+    moment::parse(text, &Zoned::now())
+        .ok_or("write it like \"2026-01-31 18:17:16\", 09:30, yesterday, -1h or \"10 min ago\"")
+}
+
+fn user(text: &str) -> Result<Uid, &'static str> {
+    config::user_id(text.trim()).ok_or("this host has no such user; give the number")
+}
