@@ -8,6 +8,8 @@ mod cli;
 mod daemon;
 mod diagnose;
 mod fs;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod inspect;
 mod model;

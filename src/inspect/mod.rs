@@ -3,6 +3,8 @@
 pub mod cgroup;
 pub mod config;
 pub mod exec;
+#[cfg(test)]
+mod fuzz;
 pub mod process;
 mod served;
 pub mod syscall;

@@ -4,6 +4,8 @@
 //! [`verdict::check`] predicts what the kernel makes of either.
 
 pub mod config;
+#[cfg(test)]
+mod fuzz;
 mod pattern;
 pub mod verdict;
 mod view;

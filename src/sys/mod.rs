@@ -4,5 +4,7 @@ pub mod child;
 pub mod confine;
 pub mod creds;
 pub mod file;
+#[cfg(all(test, fuzzing))]
+pub mod libfuzzer;
 pub mod mountinfo;
 pub mod xattr;

@@ -6,6 +6,8 @@
 mod counters;
 pub mod entry;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod history;
 mod journal;
 mod limits;

@@ -1,6 +1,8 @@
 //! What the kernel's binary format handlers make of a file's bytes.
 
 pub mod elf;
+#[cfg(test)]
+mod fuzz;
 pub mod misc;
 pub mod script;
 
@@ -119,7 +121,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damage_to_a_real_program_upsets_the_parser() {
+    fn no_start_of_a_real_program_passes_for_whole() {
         let mut program = std::fs::read("/bin/sh").unwrap();
         program.truncate(2048);
         for length in 0..program.len() {
@@ -128,14 +130,6 @@ mod tests {
                 Format::Elf(elf::Program { flaw: None, .. })
             );
             assert!(!whole, "{length} bytes");
-        }
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let mut damaged = program.clone();
-            for _ in 0..4 {
-                damaged[random.usize(4..400)] = random.choice([0, 1, 3, 0x80, 0xff]).unwrap();
-            }
-            _ = identify(&damaged[..]);
         }
     }
 }
