@@ -1,6 +1,7 @@
 //! Reads the configuration file, and resolves the names in it on this host.
 
 mod accounts;
+mod survey;
 
 use std::fs::{self, Metadata};
 use std::io::Read;
@@ -15,6 +16,7 @@ use crate::sys::file;
 
 use accounts::Host;
 pub use accounts::{group_id, primary_and_groups, user_id, user_name};
+pub use survey::{Survey, survey};
 
 /// As many symlinks as the kernel follows in one path.
 const MAX_SYMLINKS: u32 = 40;

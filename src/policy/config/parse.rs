@@ -36,10 +36,10 @@ pub fn parse(file: &Path, bytes: &[u8], accounts: &mut dyn Accounts) -> Result<S
     })?;
     let table = DeTable::parse(text).map_err(|error| {
         let message = error.message().replace(Text::disturbs_a_terminal, " ");
-        let fault = Error::usage(format!("this is not valid TOML: {message}")).next(
-            "write `key = \"value\"` or `key = [\"a\", \"b\"]`, and `[[grant]]` above each grant",
-        );
-        source.at(error.span().map_or(0, |span| span.start), fault)
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.split('\n').nth(source.line(offset) - 1).unwrap_or_default();
+        let fault = Error::usage(format!("this is not valid TOML: {message}"));
+        source.at(offset, fault.next(syntax_advice(line)))
     })?;
     source.settings(table.get_ref(), accounts)
 }
@@ -177,6 +177,19 @@ impl Source<'_> {
     fn at(&self, offset: usize, error: Error) -> Error {
         let message = format!("{}:{}: {error}", Text::new(self.file), self.line(offset));
         Error { message, ..error }
+    }
+}
+
+/// Text that was pasted from a page often has characters that only look right.
+fn syntax_advice(line: &str) -> String {
+    let is_lookalike = |c: char| !c.is_ascii() && (c.is_whitespace() || "“”‘’\u{200b}".contains(c));
+    match line.chars().find(|&c| is_lookalike(c)) {
+        Some(c) => format!("replace U+{:04X} with a plain space or quote", u32::from(c)),
+        None if line.trim_end().contains('\r') => "end each line with LF or CRLF, not CR".into(),
+        None => {
+            "write `key = \"value\"` or `key = [\"a\", \"b\"]`, and `[[grant]]` above each grant"
+                .into()
+        }
     }
 }
 
