@@ -115,7 +115,7 @@ impl Reader {
                 Err(Error::failed(format!("a part of the log {name} could not be read"))
                     .next("move the damaged file away, or copy it again"))
             }
-            Decoder { records: 0, skipped: 2.., .. } => {
+            Decoder { records: 0, skipped: 1.., .. } => {
                 Err(Error::failed(format!("no line of {name} is a record of execfs"))
                     .next("name the exec log as execfs wrote it: UTF-8, one JSON object to a line"))
             }
@@ -170,8 +170,7 @@ impl Decoder {
         else {
             self.skipped += 1;
             if self.skipped <= MAX_WARNINGS {
-                let number = line.number;
-                (self.warn)(format!("{part}: line {number} is not a whole record, and is skipped"));
+                (self.warn)(format!("{part}: line {} is skipped: {}", line.number, flaw(&line)));
             }
             return Ok(());
         };
@@ -195,5 +194,19 @@ impl Decoder {
             }
             _ => {}
         }
+    }
+}
+
+/// Why a line is no record.
+fn flaw(line: &RawLine) -> String {
+    let Some(text) = line.text() else {
+        return if line.bytes.is_some() { "it is not UTF-8" } else { "it is too long" }.into();
+    };
+    match serde_json::from_str::<Entry>(text) {
+        _ if !text.starts_with('{') => "it is not a JSON object".into(),
+        Ok(_) => "it lacks a path or an outcome".into(),
+        Err(error) if error.is_eof() => "it is cut short".into(),
+        // The message may quote the line.
+        Err(error) => format!("{:.120}", Str::from(&*error.to_string().replace(" line 1", ""))),
     }
 }

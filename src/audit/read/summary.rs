@@ -25,6 +25,8 @@ pub struct Summary {
     pub failed: u64,
     /// Records that never reached the log.
     pub lost: u64,
+    /// Events of a later release.
+    pub not_understood: u64,
     /// Execs of paths that there was no room for.
     pub omitted: u64,
     /// The oldest records come from the history, which leaves out repeats.
@@ -65,7 +67,8 @@ impl Summariser {
             Kind::Reload if entry.error.is_none() => self.policy = Some(change(RELOADED)),
             Kind::Start => self.policy = Some(change(STARTED)),
             Kind::Lost => summary.lost = summary.lost.saturating_add(entry.count.unwrap_or(0)),
-            _ => {}
+            Kind::Unknown => summary.not_understood += 1,
+            Kind::Reload | Kind::Stop => {}
         }
     }
 

@@ -48,9 +48,10 @@ pub fn write(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
 }
 
 fn caveats(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
-    let &Summary { lost, omitted, thinned, .. } = summary;
+    let &Summary { lost, not_understood, omitted, thinned, .. } = summary;
     let caveats = [
         (lost > 0).then(|| format!("Records lost before they reached the log: {lost}.")),
+        (not_understood > 0).then(|| format!("Records of unknown events: {not_understood}.")),
         (omitted > 0).then(|| format!("Execs of rarely tried paths that are left out: {omitted}.")),
         thinned.then(|| "Old repeats have been rotated away, so counts are lower bounds.".into()),
     ];

@@ -27,6 +27,7 @@ pub fn torn_and_foreign_lines_are_skipped_by_number() {
     assert_eq!(seconds_in(&read.stdout), [1, 2]);
     let number = |warning: &str| warning.split(' ').nth(4).unwrap().parse::<u32>().unwrap();
     assert_eq!(read.stderr.lines().map(number).collect::<Vec<_>>(), [1, 3, 4, 6, 7, 9]);
+    read.says("line 3 is skipped: it is cut short").says("missing field `time`");
 }
 
 pub fn a_later_release_is_tolerated() {
@@ -36,6 +37,7 @@ pub fn a_later_release_is_tolerated() {
     for options in [&[][..], &["--summary"]] {
         assert_eq!(log(options).exits(0).says("Mend new-cause").stderr, "");
     }
+    log(&["--summary"]).says("Records of unknown events: 1");
 }
 
 pub fn a_copy_with_a_bom_and_crlf_reads_the_same() {
