@@ -47,11 +47,6 @@ impl Pattern {
         let components = components.collect::<Result<Vec<_>, _>>()?;
         if components.is_empty() { Err(PatternError::Empty) } else { Ok(Self(components)) }
     }
-
-    /// The glob that matches `path` and nothing else.
-    pub fn exactly(path: &str) -> Result<Self, PatternError> {
-        Self::new(&glob::Pattern::escape(path))
-    }
 }
 
 impl TryFrom<String> for Pattern {
@@ -171,7 +166,7 @@ mod tests {
 
     #[test]
     fn an_exact_pattern_matches_nothing_else() {
-        let index = index(Pattern::exactly("[a]/**?").unwrap());
+        let index = index(crate::policy::config::exact_path("[a]/**?").unwrap());
         let ends = |path| !index.ending_at(Path::new(path)).is_empty();
         assert_eq!(["[a]/**?", "a/**?", "[a]/xyz"].map(ends), [true, false, false]);
     }

@@ -46,14 +46,17 @@ impl Selection {
         Ok(Filter { since: self.since, until: self.until, users, ..Filter::default() })
     }
 
+    pub fn may_mean(&self, mount: &registry::Entry) -> bool {
+        self.dir.as_ref().is_none_or(|dir| mount.is_for(&registry::resolve(dir)))
+    }
+
     /// That of a mount, or else of an installed configuration, or else the default.
     pub fn log(&self) -> Result<PathBuf> {
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }
         let dir = self.dir.as_deref().map(registry::resolve);
-        let mounts = registry::all().into_iter();
-        let mounts = mounts.filter(|mount| dir.as_ref().is_none_or(|dir| mount.is_for(dir)));
+        let mounts = registry::all().into_iter().filter(|mount| self.may_mean(mount));
         let mut logs: BTreeSet<_> = mounts.map(|mount| mount.log).collect();
         if logs.is_empty() {
             logs = installed_logs(dir.as_deref());

@@ -10,7 +10,7 @@ use super::{Access, Grant, Pattern};
 use crate::model::{Error, Gid, Result, Text, Uid};
 
 pub use parse::parse;
-pub use rules::MAX_FILE_BYTES;
+pub use rules::{MAX_FILE_BYTES, Tally, exact_path};
 
 /// Of the file's format.
 pub const VERSION: i64 = 1;

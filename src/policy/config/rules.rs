@@ -91,6 +91,11 @@ pub fn glob(glob: &str) -> Result<Pattern> {
     })
 }
 
+/// The glob that matches `path` alone, if a file may hold it.
+pub fn exact_path(path: &str) -> Result<Pattern> {
+    glob(&glob::Pattern::escape(path))
+}
+
 pub fn user(word: &str, accounts: &mut dyn Accounts) -> Result<Uid> {
     id("user", word, |name| accounts.user(name).map(|uid| uid.0)).map(Uid)
 }
