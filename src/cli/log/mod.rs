@@ -1,6 +1,8 @@
 //! `execfs log`.
 
 mod fold;
+#[cfg(test)]
+mod fuzz;
 mod report;
 pub mod selection;
 mod table;
