@@ -242,7 +242,9 @@ fn flawed(name: &str, flaw: &Flaw) -> (String, String) {
             "is an ELF object file or core dump, not a program".into(),
             "Install the linked program",
         ),
-        Flaw::BadHeaders => ("has ELF headers that are damaged or cut short".into(), REINSTALL),
+        Flaw::BadHeaders | Flaw::WildOffset => {
+            ("has ELF headers that are damaged or cut short".into(), REINSTALL)
+        }
         Flaw::ShortRead => ("ends in the middle of its ELF headers".into(), REINSTALL),
         Flaw::NotALoader => (
             "is not an ELF file for the same processor as the program".into(),

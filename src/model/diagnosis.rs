@@ -90,6 +90,7 @@ codes!(
         Enametoolong = "ENAMETOOLONG",
         Eloop = "ELOOP",
         Elibbad = "ELIBBAD",
+        Einval = "EINVAL",
         Eio = "EIO",
         Enotconn = "ENOTCONN",
     }

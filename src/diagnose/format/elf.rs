@@ -130,6 +130,9 @@ pub fn parse(head: &Head, file: &(impl Contents + ?Sized)) -> io::Result<Result<
     let loader = match segments.iter().find(|segment| segment.kind == elf::PT_INTERP) {
         None => None,
         Some(&Segment { offset, file_size: length @ 2..=PATH_MAX, .. }) => {
+            if offset > i64::MAX as u64 - length {
+                return Ok(Err(Flaw::WildOffset));
+            }
             match &*file.read(offset, length as usize)? {
                 name if name.len() < length as usize => return Ok(Err(Flaw::ShortRead)),
                 [name @ .., 0] => Some(c_string(name)),

@@ -65,6 +65,8 @@ pub enum Flaw {
     BadHeaders,
     /// The file ends before something that the kernel reads, rather than maps.
     ShortRead,
+    /// The name of its loader lies beyond the end of any possible file.
+    WildOffset,
     NotALoader,
     Truncated {
         size: u64,
@@ -87,6 +89,7 @@ impl Flaw {
             | Self::BadHeaders => (Cause::BadFormat, Some(ErrnoName::Enoexec)),
             Self::WrongArchitecture(_) => (Cause::WrongArchitecture, Some(ErrnoName::Enoexec)),
             Self::ShortRead => (Cause::BadFormat, Some(ErrnoName::Eio)),
+            Self::WildOffset => (Cause::BadFormat, Some(ErrnoName::Einval)),
             Self::NotALoader => (Cause::BadLoader, Some(ErrnoName::Elibbad)),
             Self::Truncated { .. } => (Cause::Truncated, None),
             Self::Unmappable => (Cause::CorruptElf, None),

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{lchown, symlink};
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use super::attempt::{Attempt, PLUGINS_IN_JAIL, fails, starts};
 use crate::support::*;
@@ -12,8 +13,9 @@ const TYPE: usize = 16;
 const MACHINE: usize = 18;
 const TABLE_OFFSET: usize = 32;
 const ENTRY_SIZE: usize = 54;
-/// Where [`elf`] puts its loader's name, and the memory size of its one loaded segment.
+/// Where [`elf`] puts its loader's name, the offset of that, and the memory size of its one loaded segment.
 const LOADER_NAME: usize = 64 + 2 * 56;
+const LOADER_OFFSET: usize = 64 + 56 + 8;
 const MEMORY_SIZE: usize = 64 + 40;
 
 const EM_MIPS: u8 = 8;
@@ -40,7 +42,7 @@ fn patched(mut file: Vec<u8>, offset: usize, bytes: &[u8]) -> Vec<u8> {
 }
 
 /// The headers of a program for this host that names `loader`, and no code.
-fn elf(loader: &str) -> Vec<u8> {
+pub fn elf(loader: &str) -> Vec<u8> {
     let mut file = patched(real_program()[..64].to_vec(), TABLE_OFFSET, &64u64.to_le_bytes());
     file = patched(file, ENTRY_SIZE + 2, &[2, 0]);
     let size = loader.len() as u64 + 1;
@@ -52,8 +54,10 @@ fn elf(loader: &str) -> Vec<u8> {
 }
 
 /// The loader that this host's programs name.
-fn real_loader() -> String {
-    sh("ldd /bin/true | grep -o '/[^ ]*/ld-[^ ]*' | head -n 1").trim().into()
+pub fn real_loader() -> &'static str {
+    static NAME: LazyLock<String> =
+        LazyLock::new(|| sh("ldd /bin/true | grep -o '/[^ ]*/ld-[^ ]*' | head -n 1"));
+    NAME.trim()
 }
 
 pub fn paths() -> Vec<Attempt> {
@@ -194,8 +198,9 @@ pub fn programs() -> Vec<Attempt> {
         (real_program()[..100].to_vec(), bad_format()),
         (real_program()[..4096].to_vec(), starts("", "truncated")),
         (elf("/loader")[..LOADER_NAME + 2].to_vec(), fails("", "bad-format", "EIO")),
+        (patched(elf("/a"), LOADER_OFFSET, &[0xff; 8]), fails("", "bad-format", "EINVAL")),
         (patched(elf("/a"), LOADER_NAME + 2, b"b"), bad_format()),
-        (patched(elf(&real_loader()), MEMORY_SIZE, &[1]), starts("", "corrupt-elf")),
+        (patched(elf(real_loader()), MEMORY_SIZE, &[1]), starts("", "corrupt-elf")),
         (elf("/no/such/loader"), fails("", "missing-loader", "ENOENT")),
         (with_loader("private", 0o700, &loader), fails("", "bad-loader", "EACCES")),
         (with_loader("short", 0o755, b"#!/bin/sh\n"), fails("", "bad-loader", "EIO")),

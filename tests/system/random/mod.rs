@@ -3,6 +3,7 @@
 //! `EXECFS_CASES` says how many cases to run, and `EXECFS_SEED` gives the seed of the first.
 
 mod acl;
+mod formats;
 mod grants;
 mod operations;
 mod oracle;
@@ -16,7 +17,7 @@ use fastrand::Rng;
 use crate::support::*;
 
 suite! {
-    [Root] permissions, operations;
+    [Root] permissions, operations, formats;
 }
 
 fn permissions() {
@@ -25,6 +26,10 @@ fn permissions() {
 
 fn operations() {
     each_case(40, operations::case);
+}
+
+fn formats() {
+    each_case(200, formats::case);
 }
 
 /// Each case has a seed and a working directory of its own, so that it can be run again alone.
