@@ -1,6 +1,7 @@
 //! The commands, one to a file. Each parses, calls and prints.
 
 mod check;
+mod courier;
 mod demo;
 mod doctor;
 mod generate;
@@ -56,6 +57,8 @@ enum Command {
     Demo(demo::Args),
     #[command(hide = true)]
     Generate(generate::Args),
+    #[command(hide = true)]
+    Courier,
 }
 
 impl Command {
@@ -74,6 +77,7 @@ impl Command {
             Self::Suggest(args) => suggest::run(args),
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args),
+            Self::Courier => courier::run(),
         }
     }
 }

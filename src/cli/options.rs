@@ -1,8 +1,10 @@
-//! The options that `mount` and `install` share.
+//! The options that several commands share.
 
 use std::path::PathBuf;
 
+use crate::daemon::registry::{self, Entry};
 use crate::inspect;
+use crate::model::Result;
 use crate::policy::config::Flags;
 
 #[derive(clap::Args)]
@@ -42,6 +44,25 @@ pub struct MountOptions {
     /// The SELinux context of the mount, such as system_u:object_r:container_file_t:s0
     #[arg(long, value_name = "LABEL")]
     context: Option<String>,
+}
+
+/// Picks a mount that is running.
+#[derive(clap::Args)]
+pub struct WhichMount {
+    /// The source or the mount point; may be left out if there is only one mount
+    pub dir: Option<PathBuf>,
+
+    /// Pick the mount by its name instead
+    #[arg(long, conflicts_with = "dir")]
+    pub name: Option<String>,
+}
+
+impl WhichMount {
+    pub fn pick(&self) -> Result<Entry> {
+        self.name
+            .as_deref()
+            .map_or_else(|| registry::pick(self.dir.as_deref()), registry::pick_named)
+    }
 }
 
 impl MountOptions {

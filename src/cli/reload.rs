@@ -1,12 +1,50 @@
-//! `execfs reload`.
+//! `execfs reload`
 
 use std::process::ExitCode;
 
-use crate::model::{Error, Result};
+use super::options::WhichMount;
+use super::output;
+use crate::daemon::control;
+use crate::model::{Result, Text};
 
+/// Apply the configuration file's grants to a running mount
+///
+/// They hold for the very next exec. A bad file leaves the old grants in force.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Example:
+  execfs check /etc/execfs/plugins.toml && execfs reload")]
+pub struct Args {
+    #[command(flatten)]
+    mount: WhichMount,
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::failed("`reload` is not available yet"))
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let entry = args.mount.pick()?;
+    let mut reloaded = control::reload(entry.device).map_err(|mut error| {
+        if error.is_usage {
+            error.message += " (the old policy stays in force)";
+        }
+        error
+    })?;
+    if entry.config_file.is_none() {
+        reloaded
+            .warnings
+            .push("the mount was started without --config, so there is no file to read".into());
+    }
+    if args.json {
+        output::json(&reloaded)?;
+    } else {
+        reloaded.warnings.iter().for_each(output::warn);
+        let (count, plural) = (reloaded.grants, if reloaded.grants == 1 { "" } else { "s" });
+        output::line(format_args!(
+            "Reloaded {}: {count} grant{plural} in force.",
+            Text::new(&entry.mountpoint)
+        ))?;
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,12 +1,93 @@
-//! `execfs unmount`.
+//! `execfs unmount`
 
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
-use crate::model::{Error, Result};
+use super::options::WhichMount;
+use super::output;
+use crate::daemon::registry::{self, Entry};
+use crate::daemon::{self, control, unmount};
+use crate::host::holders::{self, Hold, Subject};
+use crate::model::{Result, Text};
+use crate::sys::mountinfo;
 
+/// How long an idle daemon may take to flush its log and exit.
+const EXIT_TIME: Duration = Duration::from_secs(2);
+
+/// Uncover the real directory, also under a dead mount
+///
+/// Containers that hold the mount keep it, and the daemon exits when the last of them is gone.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Example:
+  execfs unmount /var/lib/kubelet/volumeplugins")]
+pub struct Args {
+    #[command(flatten)]
+    mount: WhichMount,
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::failed("`unmount` is not available yet"))
+    /// Also cut off whoever still uses the mount
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    daemon::require_root("unmount")?;
+    let entry = args.mount.pick().or_else(|error| unrecorded(&args.mount).ok_or(error))?;
+    let is_served = || control::is_listening(entry.device);
+    if args.force && (entry.is_mounted() || is_served()) {
+        unmount::abort(entry.device)?;
+    }
+    unmount::uncover(&entry)?;
+
+    let live = (!args.force && is_served()).then_some(entry.device);
+    let mut holders =
+        holders::find(Subject { source: &entry.source, mountpoint: &entry.mountpoint, live })?;
+    holders.retain(|holder| holder.hold != Hold::Bypassing);
+    let deadline = Instant::now() + EXIT_TIME;
+    while holders.is_empty() && is_served() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let lingers = is_served();
+    if !lingers {
+        let _lock = registry::lock()?;
+        registry::all()
+            .iter()
+            .filter(|&other| *other == entry && !other.is_mounted())
+            .for_each(Entry::remove);
+    }
+
+    output::print(|out| {
+        writeln!(out, "Unmounted {}.", Text::new(&entry.mountpoint))?;
+        for holder in &holders {
+            let what = if holder.hold == Hold::Dead {
+                "holds a dead mount"
+            } else {
+                "still holds the mount"
+            };
+            writeln!(out, "{holder} {what}. To restart it: {}", holder.restart)?;
+        }
+        if lingers && !args.force {
+            writeln!(
+                out,
+                "The daemon goes on serving those who use the mount, and exits after the last."
+            )?;
+        }
+        Ok(())
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A mount whose record in /run is gone.
+fn unrecorded(which: &WhichMount) -> Option<Entry> {
+    let mount = mountinfo::on_top_at(&registry::resolve(which.dir.as_deref()?))
+        .filter(mountinfo::Mount::is_execfs)?;
+    let (name, log) = Default::default();
+    Some(Entry {
+        device: mount.device,
+        name,
+        source: mount.source,
+        mountpoint: mount.point,
+        log,
+        config_file: None,
+    })
 }

@@ -1,11 +1,13 @@
 //! The control socket: one line of JSON each way. Only root may connect.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +66,20 @@ pub fn socket_path(device: Device) -> PathBuf {
     registry::directory(device).join("control")
 }
 
+/// Whether a daemon has this mount's socket, even a frozen one.
+pub fn is_listening(device: Device) -> bool {
+    connect(device).map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |_| true)
+}
+
+/// Fails, where std would wait, when a frozen daemon's backlog is full.
+fn connect(device: Device) -> io::Result<UnixStream> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let stream =
+        UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
+    socket::connect(stream.as_raw_fd(), &UnixAddr::new(&socket_path(device))?)?;
+    stream.set_nonblocking(false).map(|()| stream)
+}
+
 pub fn status(device: Device) -> Result<Status> {
     ask(device, Request::Status, Duration::from_secs(2))
 }
@@ -78,7 +94,7 @@ pub(super) fn ask<T: DeserializeOwned>(
     patience: Duration,
 ) -> Result<T> {
     let exchange = || -> io::Result<Result<T>> {
-        let stream = UnixStream::connect(socket_path(device))?;
+        let stream = connect(device)?;
         stream.set_read_timeout(Some(patience))?;
         send(&stream, &request)?;
         receive(&stream)

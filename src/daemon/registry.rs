@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Context, Device, Error, Result, Text};
+use crate::sys::mountinfo;
 
 pub const RUN_DIR: &str = "/run/execfs";
 
@@ -41,10 +42,33 @@ impl Entry {
         _ = fs::remove_dir_all(directory(self.device));
     }
 
+    /// Whether the mount point leads to this mount, dead or alive.
+    pub fn is_mounted(&self) -> bool {
+        mountinfo::on_top_at(&self.mountpoint)
+            .is_some_and(|mount| mount.is_execfs() && mount.device == self.device)
+    }
+
     /// Whether `dir`, made absolute, is the source or the mount point.
     pub fn is_for(&self, dir: &Path) -> bool {
         self.source == dir || self.mountpoint == dir
     }
+}
+
+/// Held while a mount is made or its record removed, since the kernel reuses device numbers.
+pub fn lock() -> Result<fs::File> {
+    let take = || -> io::Result<_> {
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(RUN_DIR)?;
+        // Not the directory, which anyone could open and lock.
+        let file = fs::File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(Path::new(RUN_DIR).join("lock"))?;
+        file.lock().map(|()| file)
+    };
+    take()
+        .cannot(format_args!("write in {RUN_DIR}"))
+        .map_err(|error| error.next("check that /run is writable, and not full"))
 }
 
 /// Replaces a file so that a reader, or a successor, never finds half of it.
@@ -72,6 +96,10 @@ pub fn pick(dir: Option<&Path>) -> Result<Entry> {
         let dir = resolve(dir);
         entries.retain(|entry| entry.is_for(&dir));
     }
+    // One that was uncovered may still be serving containers, beside its replacement.
+    if entries.len() > 1 && entries.iter().any(Entry::is_mounted) {
+        entries.retain(Entry::is_mounted);
+    }
     if entries.len() > 1 {
         let points: Vec<_> =
             entries.iter().map(|entry| Text::new(&entry.mountpoint).to_string()).collect();
@@ -83,6 +111,28 @@ pub fn pick(dir: Option<&Path>) -> Result<Entry> {
         Error::failed(format!("there is no execfs mount {place}"))
             .next("start one with `execfs install DIR` or `execfs mount DIR`")
     })
+}
+
+/// The mount with this name, which a unit knows better than its directory.
+pub fn pick_named(name: &str) -> Result<Entry> {
+    let mut entries = all();
+    entries.retain(|entry| entry.name == name);
+    // A unit's own is the one that was started from its file.
+    let rank = |entry: &Entry| {
+        (
+            entry.config_file.as_deref().and_then(Path::file_stem).is_some_and(|stem| stem == name),
+            entry.is_mounted(),
+        )
+    };
+    let best = entries.iter().map(rank).max();
+    entries.retain(|entry| Some(rank(entry)) == best);
+    match entries.pop() {
+        Some(entry) if entries.is_empty() => Ok(entry),
+        Some(_) => Err(Error::usage(format!("more than one mount is named {}", Text::new(name)))
+            .next("give its directory instead")),
+        None => Err(Error::failed(format!("no execfs mount is named {}", Text::new(name)))
+            .next("`execfs status` lists them")),
+    }
 }
 
 /// `dir` as mountinfo would spell it, without asking a filesystem that is mounted there.

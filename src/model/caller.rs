@@ -46,6 +46,15 @@ impl Credentials {
     }
 }
 
+/// What the kernel says about the sender of a FUSE request.
+#[derive(Clone, Copy, Debug)]
+pub struct Requester {
+    pub uid: Uid,
+    pub gid: Gid,
+    /// Unknown for a thread outside our PID namespace.
+    pub thread: Option<Pid>,
+}
+
 /// A process, as the log describes it. `None` is unknown.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Caller {

@@ -6,12 +6,14 @@ mod diagnosis;
 mod error;
 mod ids;
 mod inode;
+mod quota;
 mod text;
 
 pub use acl::Acl;
-pub use caller::{Caller, Capabilities, Credentials};
+pub use caller::{Caller, Capabilities, Credentials, Requester};
 pub use diagnosis::{Cause, Diagnosis, ErrnoName, Outcome};
 pub use error::{Context, Error, Result, reason};
 pub use ids::{Device, Gid, Pid, Uid};
 pub use inode::{FileKind, Mode, Perms, Protection};
+pub use quota::{Quota, Ticket};
 pub use text::Text;

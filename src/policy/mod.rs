@@ -91,6 +91,11 @@ impl Policy {
         self.numbered(self.index.ending_at(path))
     }
 
+    /// Whether a glob goes on below `path`, and none ends there.
+    pub fn expects_directory(&self, path: &Path) -> bool {
+        !self.index.leading_through(path).is_empty() && self.index.ending_at(path).is_empty()
+    }
+
     /// The inode at `path` as the mount shows it.
     pub fn view(&self, path: &Path, disk: Protection) -> View {
         let covering = self.covering(path, &disk);

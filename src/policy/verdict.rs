@@ -3,7 +3,7 @@
 //! Nothing is enforced with this. A mistake here is a wrong explanation, never a wrong permission.
 
 use crate::model::acl::Principal;
-use crate::model::{Capabilities, Credentials, FileKind, Perms, Protection};
+use crate::model::{Capabilities, Credentials, FileKind, Perms, Protection, Uid};
 
 /// The part of an inode's protection that decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +29,17 @@ pub fn check(inode: &Protection, caller: &Credentials, want: Perms) -> Verdict {
         return Verdict { allowed: true, rule: Rule::Capability };
     }
     Verdict { allowed: perms.contains(want), rule }
+}
+
+/// Whether `uid` may execute or search `inode`, whichever groups it turns out to be in.
+pub fn surely_executes(inode: &Protection, uid: Uid) -> bool {
+    let acl = inode.acl_or_base();
+    let allows = |perms: &Perms| (*perms & inode.mode.group()).contains(Perms::EXECUTE);
+    match acl.named.get(&Principal::User(uid)) {
+        _ if uid == inode.owner => inode.mode.owner().contains(Perms::EXECUTE),
+        Some(own) => allows(own),
+        None => acl.named.values().chain([&acl.group, &acl.other]).all(allows),
+    }
 }
 
 fn applicable(inode: &Protection, caller: &Credentials, want: Perms) -> (Rule, Perms) {

@@ -51,7 +51,7 @@ impl View {
 
     /// Whether a grant shows in this inode.
     pub fn is_widened(&self) -> bool {
-        self.shown != self.disk
+        self.shown.acl_or_base() != self.disk.acl_or_base()
     }
 
     /// The mode to store for a chmod to `requested`, which may be derived from the mode shown.

@@ -57,6 +57,13 @@ impl Acting {
     }
 }
 
+/// Sets the umask of this thread alone. The filesystem applies it, or a default ACL in its place.
+pub fn set_thread_umask(umask: u32) -> Result<()> {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
+    nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(umask));
+    Ok(())
+}
+
 impl Drop for Acting {
     fn drop(&mut self) {
         let restored = set_fs_ids(Uid::ROOT, Gid(0))

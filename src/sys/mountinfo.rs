@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::model::Device;
 
@@ -67,6 +67,16 @@ pub fn parse(mountinfo: &[u8]) -> Vec<Mount> {
 /// The mounts of our own namespace.
 pub fn own() -> io::Result<Vec<Mount>> {
     Ok(parse(&std::fs::read("/proc/self/mountinfo")?))
+}
+
+/// What is mounted at exactly `point` in our own namespace, and is not covered there.
+pub fn on_top_at(point: &Path) -> Option<Mount> {
+    let mut stack = own().ok()?;
+    stack.retain(|mount| mount.point == point);
+    stack
+        .iter()
+        .rfind(|mount| !stack.iter().any(|above| above.parent == mount.id && above.id != mount.id))
+        .cloned()
 }
 
 fn unescape(mut field: &[u8]) -> PathBuf {

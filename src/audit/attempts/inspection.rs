@@ -1,0 +1,206 @@
+//! What an inspector does with a case. Any step here may block.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::case::Case;
+use super::repeats::Visit;
+use super::{Answer, Clue, Opening, Running, target};
+use crate::inspect::Process;
+use crate::inspect::exec::{self, Scene, Sighting, Stage, Trace};
+use crate::inspect::syscall::{ExecCall, Syscall};
+use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, Pid, Text, reason};
+use crate::policy::{View, verdict};
+use crate::sys::{file, pidfd};
+
+/// A thread that is asleep in an exec, and all of it that will be needed after it has gone on.
+struct Suspect<'a> {
+    case: &'a Case,
+    thread: Process,
+    process: Pid,
+    credentials: Credentials,
+    call: ExecCall,
+    /// The path that it passed, if that may and can be read.
+    claim: Option<Text>,
+    root: OwnedFd,
+    cwd: Option<OwnedFd>,
+}
+
+pub fn run(case: &Case) {
+    match Suspect::question(case) {
+        Ok(Some(suspect)) => suspect.judge(),
+        Ok(None) => {}
+        Err(error) => {
+            case.give_up(&format!("the caller could not be inspected ({})", reason(error)))
+        }
+    }
+    case.dismiss();
+}
+
+impl<'a> Suspect<'a> {
+    /// `None` if the request is not one that ends an exec, or begins it.
+    fn question(case: &'a Case) -> io::Result<Option<Self>> {
+        let outside = || io::Error::other("it is outside the daemon's PID namespace");
+        let thread = Process::open(case.who.thread.ok_or_else(outside)?)?;
+        let identity = thread.identity()?;
+        if let Clue::Checked(view) = &case.clue
+            && verdict::check(&view.shown, &identity.credentials, Perms::EXECUTE).allowed
+        {
+            return Ok(None);
+        }
+        let caller = thread.describe(&identity);
+        case.amend(|draft| draft.caller = caller);
+
+        let call = loop {
+            match Syscall::of(&thread)? {
+                Syscall::Exec(call) => break call,
+                Syscall::Running if case.is_open() => std::thread::sleep(Duration::from_micros(50)),
+                Syscall::Other if matches!(case.clue, Clue::Open(_)) => {
+                    return Err(io::Error::other("its system call is not one that execfs knows"));
+                }
+                _ => return Ok(None),
+            }
+        };
+        case.amend(|draft| draft.is_exec = true);
+        let claim = case.office.reads_memory.then(|| call.read_claim(&thread).ok()).flatten();
+        case.amend(|draft| draft.verb = claim.as_ref().and_then(|claim| claim.verb));
+
+        let (root, cwd) = (thread.follow("root")?, thread.follow("cwd").ok());
+        let (process, credentials, claim) =
+            (identity.process, identity.credentials, claim.map(|claim| claim.path));
+        Ok(Some(Self { case, thread, process, credentials, call, claim, root, cwd }))
+    }
+
+    fn judge(&self) {
+        let case = self.case;
+        let trace =
+            matches!(case.clue, Clue::Obstacle | Clue::Symlink).then(|| self.trace()).flatten();
+        let is_stopped = |trace: &Trace| {
+            matches!(trace.diagnosis.cause, Cause::NotAFile | Cause::NotADirectory)
+                && trace.on_mount.last() == Some(&case.path)
+        };
+        let visit = match (&case.clue, &trace) {
+            (Clue::Symlink, Some(_)) | (Clue::Open(Opening::Granted { .. }), _) => Visit::Passing,
+            (Clue::Obstacle, Some(trace)) if is_stopped(trace) => Visit::Last,
+            (Clue::Obstacle | Clue::Symlink, _) => return,
+            (Clue::Missing { was_cached: true }, _) => Visit::LastButOne,
+            _ => Visit::Last,
+        };
+        let visits = || {
+            self.trace()
+                .map_or(1, |trace| trace.on_mount.iter().filter(|path| **path == case.path).count())
+        };
+        if !case.office.repeats.begins_exec(
+            self.thread.id,
+            (self.call, self.claim.clone()),
+            &case.path,
+            visit,
+            visits,
+        ) {
+            return;
+        }
+
+        let (target, meant) = self.target();
+        case.amend(|draft| draft.target = Text::new(&target));
+        let pidfd = (visit == Visit::Passing && case.office.exits.are_reported())
+            .then(|| pidfd::open(self.process).ok())
+            .flatten();
+        let started = Running::now();
+        let diagnosis = trace.map_or_else(|| self.explain(&meant), |trace| trace.diagnosis);
+        let pidfd = pidfd.filter(|_| diagnosis.outcome == Outcome::Started);
+        if let (Some(id), Some(pidfd)) = (case.record(diagnosis), pidfd) {
+            case.office
+                .exits
+                .watch(Running { id, path: Text::new(target), uid: case.who.uid, started }, pidfd);
+        }
+    }
+
+    /// The path for the log, and the path to judge. They differ if only a directory is known.
+    fn target(&self) -> (PathBuf, PathBuf) {
+        let Case { path, clue, office, .. } = self.case;
+        let is_directory = match clue {
+            Clue::Open(_) => return (path.clone(), path.clone()),
+            Clue::Checked(view) if view.disk.kind != FileKind::Directory => {
+                return (path.clone(), path.clone());
+            }
+            Clue::Checked(_) => true,
+            _ => office.served.policy().expects_directory(path),
+        };
+        let claimed = self.claim.as_ref().and_then(|claim| {
+            target::complete(path, claim.as_path(), &self.thread, office.served.device())
+        });
+        match claimed {
+            Some(target) => (target.clone(), target),
+            None if is_directory => (path.clone(), path.join("*")),
+            None => (path.clone(), path.clone()),
+        }
+    }
+
+    fn explain(&self, target: &Path) -> Diagnosis {
+        let stage = match &self.case.clue {
+            Clue::Checked(view) => Stage::Refused(view.clone()),
+            Clue::Open(Opening::Noexec) => Stage::Noexec,
+            Clue::Open(Opening::Busy) => Stage::Busy,
+            Clue::Open(Opening::Failed(errno)) | Clue::LookupFailed(errno) => {
+                return source_failure(*errno);
+            }
+            // The rest takes longer, and needs the caller no more.
+            Clue::Open(Opening::Granted { view, file }) => match self.case.answer() {
+                Answer::Busy => Stage::Busy,
+                Answer::AsForeseen => Stage::Opened {
+                    view: view.clone(),
+                    file: Arc::clone(file),
+                    grant: self.grant(view),
+                },
+            },
+            Clue::Missing { .. } | Clue::Obstacle | Clue::Symlink => Stage::Missing,
+        };
+        let sighting = Sighting { path: self.case.path.clone(), stage };
+        self.in_scene(self.cwd.as_ref(), |scene| exec::explain(scene, &sighting, target))
+    }
+
+    fn trace(&self) -> Option<Trace> {
+        let path = self.claim.as_ref()?.as_path();
+        let dir = self.call.dir_fd.map(|fd| self.thread.follow(&format!("fd/{fd}")).ok());
+        let start = dir.as_ref().unwrap_or(&self.cwd).as_ref();
+        Some(self.in_scene(start, |scene| exec::trace(scene, path)))
+    }
+
+    fn in_scene<T>(&self, cwd: Option<&OwnedFd>, work: impl FnOnce(&Scene) -> T) -> T {
+        let served = [&*self.case.office.served];
+        work(&Scene {
+            credentials: &self.credentials,
+            root: self.root.as_fd(),
+            cwd: cwd.map(AsFd::as_fd),
+            served: &served,
+        })
+    }
+
+    /// The grant that opened the file to this caller, or else the nearest directory that needed one.
+    fn grant(&self, file: &View) -> Option<String> {
+        let served = &self.case.office.served;
+        let policy = served.policy();
+        let needed =
+            |path, view: &View| policy.grant_needed(path, view, &self.credentials, Perms::EXECUTE);
+        let for_directory = |path| {
+            let fd = file::locate_beneath(served.source(), path).ok()?;
+            let disk = file::protection(&fd, &file::stat(&fd).ok()?).ok()?;
+            needed(path, &policy.view(path, disk))
+        };
+        let path = self.case.path.as_path();
+        needed(path, file)
+            .or_else(|| path.ancestors().skip(1).find_map(for_directory))
+            .map(|grant| grant.name.clone())
+    }
+}
+
+fn source_failure(errno: Errno) -> Diagnosis {
+    let detail = format!("The real directory's filesystem answered: {}.", errno.desc());
+    let diagnosis = Diagnosis::unknown(detail, "Look for that filesystem's errors in `dmesg`.");
+    Diagnosis { outcome: Outcome::Failed, errno: Some(errno.into()), ..diagnosis }
+}

@@ -1,0 +1,164 @@
+//! The checks before a new mount. Each failure names its cause and the next step.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::{control, registry};
+use crate::model::{Context, Error, FileKind, Result, Text, reason};
+use crate::policy::config::{Config, Flags};
+use crate::sys::{confine, file, mount, mountinfo};
+
+/// The directories of a mount, with no symlink in their paths.
+pub struct Places {
+    pub source: PathBuf,
+    pub source_fd: OwnedFd,
+    pub mountpoint: PathBuf,
+}
+
+pub fn require_root(action: &str) -> Result<()> {
+    if nix::unistd::geteuid().is_root() {
+        return Ok(());
+    }
+    Err(Error::failed(format!("only root can {action}")).next("run this through sudo"))
+}
+
+pub fn open_fuse() -> Result<OwnedFd> {
+    let fuse = File::options().read(true).write(true).open("/dev/fuse").cannot("open /dev/fuse");
+    fuse.map(Into::into)
+        .map_err(|error| error.next("run `modprobe fuse`; in a container, pass the device in"))
+}
+
+pub fn check(config: &Config, flags: &Flags, create: bool) -> Result<Places> {
+    let (source, mountpoint) = (resolve(&config.source), resolve(&config.mountpoint));
+    if mountpoint != source && mountpoint.starts_with(&source) {
+        let message = format!(
+            "the mount point {} is inside the source {}",
+            Text::new(&mountpoint),
+            Text::new(&source)
+        );
+        return Err(
+            Error::usage(message).next("choose one outside it, or leave it out to mount in place")
+        );
+    }
+    if mountpoint != source && source.starts_with(&mountpoint) {
+        let message = format!(
+            "the source {} is inside the mount point {}",
+            Text::new(&source),
+            Text::new(&mountpoint)
+        );
+        return Err(Error::usage(message)
+            .next("choose another mount point, or leave it out to mount in place"));
+    }
+    keep_outside(config, flags, [&source, &mountpoint], resolve)?;
+    clear(&mountpoint)?;
+    clear(&source)?;
+    let source_fd = directory(&source, create)?;
+    directory(&mountpoint, create)?;
+    Ok(Places { source, source_fd, mountpoint })
+}
+
+/// The daemon must never need its own mount, and adds no file to it.
+pub fn keep_outside(
+    config: &Config,
+    flags: &Flags,
+    mount: [&Path; 2],
+    resolve: fn(&Path) -> PathBuf,
+) -> Result<()> {
+    let own = [
+        ("the log", Some(config.log.as_path()), "name a file outside it with --log"),
+        ("the configuration file", flags.config.as_deref(), "move it, to /etc/execfs for instance"),
+        (
+            "the daemon's state in",
+            Some(Path::new(registry::RUN_DIR)),
+            "serve the plugin directory alone",
+        ),
+    ];
+    for (what, path, step) in own {
+        let Some(path) = path else { continue };
+        // A symlink on the mount would be read there, wherever it leads.
+        let mut places = path.ancestors().map(resolve);
+        if let Some(dir) =
+            places.find_map(|place| mount.into_iter().find(|dir| place.starts_with(dir)))
+        {
+            return Err(Error::usage(format!(
+                "{what} {} would be inside the mount, in {}",
+                Text::new(path),
+                Text::new(dir)
+            ))
+            .next(step));
+        }
+    }
+    Ok(())
+}
+
+/// `path` with its symlinks resolved, as far as it exists.
+fn resolve(path: &Path) -> PathBuf {
+    match (file::locate(path), path.parent().zip(path.file_name())) {
+        (Err(_), Some((parent, name))) => resolve(parent).join(name),
+        _ => registry::resolve(path),
+    }
+}
+
+/// Removes a dead execfs mount from `path`, and refuses a live one, or a dead one of another's.
+fn clear(path: &Path) -> Result<()> {
+    let name = Text::new(path);
+    while let Some(mount) =
+        mountinfo::on_top_at(path).filter(|mount| mount.fs_type.starts_with("fuse"))
+    {
+        let is_dead = || {
+            nix::sys::statfs::statfs(path)
+                .is_err_and(|errno| matches!(errno, Errno::ENOTCONN | Errno::ECONNABORTED))
+        };
+        let is_served = mount.is_execfs() && control::is_listening(mount.device);
+        let is_dead = if is_served {
+            Some(false)
+        } else {
+            confine::within(Duration::from_secs(3), is_dead).cannot(format_args!("check {name}"))?
+        };
+        match (mount.is_execfs(), is_dead) {
+            (true, Some(true)) => {
+                tracing::warn!("clearing the dead mount that an earlier daemon left at {name}");
+                mount::detach(path).cannot(format_args!("unmount {name}"))?;
+            }
+            (true, _) => {
+                let step = format!(
+                    "see `execfs status {0}`, or end it with `execfs unmount {0}`",
+                    name.shell()
+                );
+                return Err(
+                    Error::failed(format!("{name} is already mounted by execfs")).next(step)
+                );
+            }
+            (false, Some(false)) => break,
+            (false, _) => {
+                let message =
+                    format!("a dead {} mount is in the way at {name}", Text::new(&mount.fs_type));
+                return Err(Error::failed(message).next(format!("umount --lazy {}", name.shell())));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn directory(path: &Path, create: bool) -> Result<OwnedFd> {
+    let name = Text::new(path);
+    if create {
+        let step = "choose a place that is writable, and give it to Kubernetes with --volume-plugin-dir and --flex-volume-plugin-dir";
+        fs::create_dir_all(path)
+            .cannot(format_args!("create {name}"))
+            .map_err(|error| Error::usage(error).next(step))?;
+    }
+    match file::locate(path).and_then(|fd| Ok((file::stat(&fd)?.kind, fd))) {
+        Ok((FileKind::Directory, fd)) => Ok(fd),
+        Ok(_) | Err(Errno::ENOTDIR) => Err(Error::usage(format!("{name} is not a directory"))
+            .next("name the directory that holds the drivers' directories")),
+        Err(Errno::ENOENT) => Err(Error::usage(format!("{name} does not exist"))
+            .next("check the path, or add --create to make it")),
+        Err(errno) => Err(Error::failed(format!("cannot reach {name}: {}", reason(errno)))
+            .next("check the filesystems above it with `findmnt`")),
+    }
+}

@@ -1,0 +1,122 @@
+//! The four requests by which an exec shows itself. Their replies go by way of the auditor.
+
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{ReplyAttr, ReplyData, ReplyEntry, ReplyOpen};
+use nix::Result;
+use nix::errno::Errno;
+
+use super::Filesystem;
+use super::handles::HandleId;
+use super::nodes::{Name, NodeId};
+use super::ops::{Opened, Runnable};
+use super::reply::Reply;
+use crate::audit::attempts::{Answer, Clue, Opening};
+use crate::model::Requester;
+
+/// How long the RELEASE of a writer that has just closed the file may take to be served.
+const RELEASE_TIME: Duration = Duration::from_millis(300);
+
+impl Filesystem {
+    pub(super) fn audited_lookup(&self, who: Requester, name: &Name, reply: ReplyEntry) {
+        let result = self.lookup(name);
+        let clue = match &result {
+            Ok(entry) if entry.is_unrunnable => Clue::Obstacle,
+            // The kernel walks the path again.
+            Ok(_) | Err(Errno::ESTALE) => return reply.send(result),
+            Err(Errno::ENOENT | Errno::ENAMETOOLONG) => {
+                Clue::Missing { was_cached: self.tree.nodes.at(name).is_some() }
+            }
+            Err(errno) => Clue::LookupFailed(*errno),
+        };
+        self.send_audited(who, self.path_to(name), clue, reply, result);
+    }
+
+    pub(super) fn audited_attributes(&self, who: Requester, node: NodeId, reply: ReplyAttr) {
+        match self.tree.show(node) {
+            Ok(shown) => self.send_audited(
+                who,
+                shown.path.clone(),
+                Clue::Checked(shown.view.clone()),
+                reply,
+                Ok(shown),
+            ),
+            failure => reply.send(failure),
+        }
+    }
+
+    pub(super) fn audited_read_link(&self, who: Requester, node: NodeId, reply: ReplyData) {
+        match self.read_link(node) {
+            Ok(target) => self.send_audited(
+                who,
+                self.tree.nodes.location(node).path,
+                Clue::Symlink,
+                reply,
+                Ok(target.into_vec()),
+            ),
+            Err(errno) => reply.send(Err(errno)),
+        }
+    }
+
+    pub(super) fn audited_exec(
+        self: &Arc<Self>,
+        who: Requester,
+        handle: HandleId,
+        node: NodeId,
+        reply: ReplyOpen,
+    ) {
+        let (opening, errno) = match self.open_to_run(who, handle, node) {
+            Ok((shown, Runnable::Yes(opened))) => {
+                let clue = Clue::Open(Opening::Granted {
+                    view: shown.view,
+                    file: Arc::clone(&opened.file),
+                });
+                let this = Arc::clone(self);
+                return self
+                    .auditor
+                    .notice(who, shown.path, clue, move || this.let_run(node, opened, reply));
+            }
+            Ok((_, Runnable::Noexec)) => (Opening::Noexec, Errno::EACCES),
+            Ok((_, Runnable::Busy)) => (Opening::Busy, Errno::ETXTBSY),
+            Err(Errno::ESTALE) => return reply.send(Err(Errno::ESTALE)),
+            Err(errno) => (Opening::Failed(errno), errno),
+        };
+        self.send_audited(
+            who,
+            self.tree.nodes.location(node).path,
+            Clue::Open(opening),
+            reply,
+            Err(errno),
+        );
+    }
+
+    /// The kernel would refuse a file that is being written, but then the log could not be sure.
+    fn let_run(&self, node: NodeId, opened: Opened, reply: ReplyOpen) -> Answer {
+        if self.handles.has_writer(node, RELEASE_TIME) {
+            self.release(opened.handle);
+            reply.send(Err(Errno::ETXTBSY));
+            return Answer::Busy;
+        }
+        reply.send(Ok(opened));
+        Answer::AsForeseen
+    }
+
+    fn send_audited<R>(
+        &self,
+        who: Requester,
+        path: PathBuf,
+        clue: Clue,
+        reply: R,
+        result: Result<R::Value>,
+    ) where
+        R: Reply<Value: Send> + Send + 'static,
+    {
+        self.auditor.notice(who, path, clue, move || {
+            reply.send(result);
+            Answer::AsForeseen
+        });
+    }
+}

@@ -1,0 +1,243 @@
+//! Open files and directories.
+//!
+//! A handle keeps its descriptors only within a quota. One that is past it, or that was opened
+//! under an earlier daemon, still works: its file is opened again for each request.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::Result;
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use super::journal::{self, Journal};
+use super::nodes::{NodeFd, NodeId};
+use crate::model::{Gid, Quota, Ticket, Uid};
+use crate::sys::fuse::BackingId;
+
+/// How many handles keep their two descriptors.
+const KEPT: usize = 224;
+
+/// The id of the request that opened it, so that a request which is sent again opens nothing twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct HandleId(pub u64);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Opening {
+    pub node: NodeId,
+    pub flags: i32,
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
+impl Opening {
+    pub fn writes(&self) -> bool {
+        self.flags & libc::O_ACCMODE != libc::O_RDONLY
+    }
+}
+
+/// A handle, or its end, as the journal holds it.
+#[derive(Serialize, Deserialize)]
+struct Record(HandleId, Option<(Opening, Option<BackingId>)>);
+
+struct Handle {
+    opening: Opening,
+    file: Option<Arc<File>>,
+    pin: Option<(NodeFd, Ticket)>,
+}
+
+/// The kernel insists that all opens of one inode use the same backing file, or that none does.
+struct OpenNode {
+    backing: Option<BackingId>,
+    handles: usize,
+    writers: HashMap<HandleId, Writer>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Writer {
+    Open,
+    /// close(2) was called. If that was the last descriptor, a RELEASE is on its way.
+    Flushed,
+    /// The kernel is done with it, but our own descriptor is still open.
+    Releasing,
+}
+
+struct State {
+    handles: HashMap<HandleId, Handle>,
+    nodes: HashMap<NodeId, OpenNode>,
+}
+
+pub struct Handles {
+    state: Mutex<(State, Journal<Record>)>,
+    writer_left: Condvar,
+    quota: Quota,
+}
+
+impl State {
+    fn insert(&mut self, id: HandleId, handle: Handle, backing: Option<BackingId>) {
+        let node = self.nodes.entry(handle.opening.node).or_insert_with(|| OpenNode {
+            backing,
+            handles: 0,
+            writers: HashMap::new(),
+        });
+        if self.handles.insert(id, handle).is_none() {
+            node.handles += 1;
+        }
+    }
+
+    /// Returns the backing file, if this was its last user.
+    fn remove(&mut self, id: HandleId) -> Option<BackingId> {
+        let node_id = self.handles.remove(&id)?.opening.node;
+        let node = self.nodes.get_mut(&node_id)?;
+        node.writers.remove(&id);
+        node.handles -= 1;
+        if node.handles == 0 { self.nodes.remove(&node_id)?.backing } else { None }
+    }
+
+    fn set_writer(&mut self, id: HandleId, writer: Writer) {
+        let opening = self.handles.get(&id).map(|handle| handle.opening).filter(Opening::writes);
+        if let Some(node) = opening.and_then(|opening| self.nodes.get_mut(&opening.node)) {
+            node.writers.insert(id, writer);
+        }
+    }
+
+    fn record(&self, id: HandleId) -> Record {
+        let with_backing =
+            |handle: &Handle| Some((handle.opening, self.nodes.get(&handle.opening.node)?.backing));
+        Record(id, self.handles.get(&id).and_then(with_backing))
+    }
+
+    fn records(&self) -> impl Iterator<Item = Record> {
+        self.handles.keys().map(|&id| self.record(id))
+    }
+
+    fn save(&self, id: HandleId, journal: &mut Journal<Record>) {
+        journal.append(&self.record(id), self.handles.len(), || self.records());
+    }
+}
+
+impl Handles {
+    pub fn open(journal: &Path, resume: bool) -> io::Result<Self> {
+        let mut state = State { handles: HashMap::new(), nodes: HashMap::new() };
+        if resume {
+            // None counts as a writer: it may be one whose RELEASE was lost with the last daemon.
+            for record in journal::decode(&std::fs::read(journal)?) {
+                match record? {
+                    Record(id, Some((opening, backing))) => {
+                        state.insert(id, Handle { opening, file: None, pin: None }, backing)
+                    }
+                    Record(id, None) => _ = state.remove(id),
+                }
+            }
+        }
+        let journal = Journal::create(journal, state.records())?;
+        Ok(Self {
+            state: Mutex::new((state, journal)),
+            writer_left: Condvar::new(),
+            quota: Quota::new(KEPT),
+        })
+    }
+
+    /// Adds a handle, and returns its backing file. `register` makes one if the node is not open.
+    pub fn insert(
+        &self,
+        id: HandleId,
+        opening: Opening,
+        node: NodeFd,
+        file: &Arc<File>,
+        register: impl FnOnce() -> Option<BackingId>,
+    ) -> Option<BackingId> {
+        let pin = self.quota.take(opening.uid).map(|ticket| (node, ticket));
+        let handle = Handle { opening, file: pin.is_some().then(|| Arc::clone(file)), pin };
+        let (state, journal) = &mut *self.state.lock();
+        let backing = state.nodes.get(&opening.node).map_or_else(register, |node| node.backing);
+        state.insert(id, handle, backing);
+        state.set_writer(id, Writer::Open);
+        state.save(id, journal);
+        backing
+    }
+
+    /// The file of a handle. `reopen` is for one that has not kept it.
+    pub fn file(
+        &self,
+        id: HandleId,
+        reopen: impl FnOnce(Opening) -> Result<File>,
+    ) -> Result<(Arc<File>, Opening)> {
+        let (file, opening) = {
+            let state = &self.state.lock().0;
+            let handle = state.handles.get(&id).ok_or(nix::Error::EBADF)?;
+            (handle.file.clone(), handle.opening)
+        };
+        Ok((file.map_or_else(|| reopen(opening).map(Arc::new), Ok)?, opening))
+    }
+
+    pub fn flushed(&self, id: HandleId) {
+        self.state.lock().0.set_writer(id, Writer::Flushed);
+    }
+
+    /// Ends a handle, and returns the backing file if nothing uses it any more.
+    pub fn remove(&self, id: HandleId) -> Option<BackingId> {
+        let mut guard = self.state.lock();
+        guard.0.set_writer(id, Writer::Releasing);
+        self.writer_left.notify_all();
+        let descriptors =
+            guard.0.handles.get_mut(&id).map(|handle| (handle.file.take(), handle.pin.take()));
+        // Closing may write back, or free, a whole file.
+        parking_lot::MutexGuard::unlocked(&mut guard, || drop(descriptors));
+        let (state, journal) = &mut *guard;
+        let unused = state.remove(id);
+        state.save(id, journal);
+        unused
+    }
+
+    /// Whether the daemon itself may have `node` open for writing.
+    pub fn is_writing(&self, node: NodeId) -> bool {
+        self.state.lock().0.nodes.get(&node).is_some_and(|node| !node.writers.is_empty())
+    }
+
+    /// Whether callers are only reading `node`, and doing so from the mount's own page cache.
+    pub fn is_read_from_cache(&self, node: NodeId) -> bool {
+        self.state
+            .lock()
+            .0
+            .nodes
+            .get(&node)
+            .is_some_and(|node| node.backing.is_none() && node.writers.is_empty())
+    }
+
+    /// Whether a caller has it open for writing. The kernel sends RELEASE in the background, so
+    /// one that has called close(2) is given some time.
+    pub fn has_writer(&self, node: NodeId, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        let mut guard = self.state.lock();
+        loop {
+            let any = |wanted| {
+                guard
+                    .0
+                    .nodes
+                    .get(&node)
+                    .is_some_and(|node| node.writers.values().any(|&writer| writer == wanted))
+            };
+            match (any(Writer::Open), any(Writer::Flushed)) {
+                (false, true) if Instant::now() < deadline => {
+                    _ = self.writer_left.wait_until(&mut guard, deadline)
+                }
+                (open, flushed) => return open || flushed,
+            }
+        }
+    }
+
+    /// Pins the nodes of the handles that an earlier daemon opened.
+    pub fn pin_all(&self, fd_of: impl Fn(NodeId) -> Option<NodeFd>) {
+        for handle in self.state.lock().0.handles.values_mut() {
+            handle.pin = self
+                .quota
+                .take(handle.opening.uid)
+                .and_then(|ticket| Some((fd_of(handle.opening.node)?, ticket)));
+        }
+    }
+}

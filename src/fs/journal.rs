@@ -1,0 +1,116 @@
+//! A table's changes, appended to a file under /run as they happen, for a successor to replay.
+//!
+//! A change is written before the kernel hears of it. After a crash the successor may therefore
+//! know of a node or a handle that the kernel never got, but never the reverse.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::marker::PhantomData;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// How many outdated records may pile up, beyond one for each live one.
+const SLACK: usize = 4096;
+
+pub struct Journal<R> {
+    path: PathBuf,
+    /// `None` once a write has failed.
+    file: Option<File>,
+    length: usize,
+    records: PhantomData<fn(R)>,
+}
+
+/// The records in `bytes`. A torn last one was never acted on, and is left out.
+pub fn decode<R: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = io::Result<R>> {
+    std::iter::from_fn(move || match postcard::take_from_bytes(std::mem::take(&mut bytes)) {
+        Ok((record, rest)) => {
+            bytes = rest;
+            Some(Ok(record))
+        }
+        Err(postcard::Error::DeserializeUnexpectedEnd) => None,
+        Err(error) => Some(Err(io::Error::new(io::ErrorKind::InvalidData, error))),
+    })
+}
+
+impl<R: Serialize> Journal<R> {
+    /// Replaces the file with one that holds `records`.
+    pub fn create(path: &Path, records: impl Iterator<Item = R>) -> io::Result<Self> {
+        let draft = path.with_extension("new");
+        let mut writer = BufWriter::new(
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?,
+        );
+        let mut length = 0;
+        for record in records {
+            postcard::to_io(&record, &mut writer).map_err(io::Error::other)?;
+            length += 1;
+        }
+        let file = writer.into_inner()?;
+        fs::rename(draft, path)?;
+        Ok(Self { path: path.to_owned(), file: Some(file), length, records: PhantomData })
+    }
+
+    /// Notes a change that has been made to a table of `size` rows, which `rows` lists.
+    pub fn append<I: Iterator<Item = R>>(
+        &mut self,
+        record: &R,
+        size: usize,
+        rows: impl FnOnce() -> I,
+    ) {
+        self.length += 1;
+        let written = if self.length > 2 * size + SLACK {
+            self.length = size;
+            Self::create(&self.path, rows()).map(|fresh| *self = fresh)
+        } else if let Some(file) = &mut self.file {
+            postcard::to_stdvec(record)
+                .map_err(io::Error::other)
+                .and_then(|bytes| file.write_all(&bytes))
+        } else {
+            Ok(())
+        };
+        if let (Err(error), Some(_)) = (written, &self.file) {
+            // A successor must not trust a journal with a hole in it.
+            self.file = None;
+            _ = fs::remove_file(&self.path);
+            tracing::error!(
+                "cannot write {}, so a restart now would drop the mount: {error}",
+                self.path.display()
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn replay(bytes: &[u8]) -> Vec<String> {
+        decode(bytes).map(Result::unwrap).collect()
+    }
+
+    #[test]
+    fn a_torn_record_is_left_out() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("journal");
+        let mut journal = Journal::create(&path, ["first".to_owned()].into_iter()).unwrap();
+        journal.append(&"second".to_owned(), 2, std::iter::empty);
+        let bytes = fs::read(&path).unwrap();
+        assert_eq!(replay(&bytes), ["first", "second"]);
+        assert_eq!(replay(&bytes[..bytes.len() - 1]), ["first"]);
+    }
+
+    #[test]
+    fn outdated_records_do_not_pile_up() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("journal");
+        let mut journal = Journal::create(&path, std::iter::empty()).unwrap();
+        for value in (0..3 * SLACK).map(|number| number.to_string()) {
+            journal.append(&value, 1, || std::iter::once(value.clone()));
+        }
+        let records = replay(&fs::read(&path).unwrap());
+        assert!(records.len() <= SLACK + 2);
+        assert_eq!(records.last(), Some(&(3 * SLACK - 1).to_string()));
+    }
+}

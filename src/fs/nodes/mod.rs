@@ -1,0 +1,425 @@
+//! The nodes that the kernel knows, and the way from each to its inode in the source.
+//!
+//! Recent nodes, and open ones, hold an `O_PATH` descriptor, so they outlive being replaced. Any
+//! other is found again by name. If that now leads to another inode the answer is ESTALE, on which
+//! the kernel walks the path anew, and never ENOENT.
+
+mod table;
+pub mod watches;
+
+use std::collections::HashMap;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use lru::LruCache;
+use nix::Result;
+use nix::errno::Errno;
+use nix::sys::inotify::{Inotify, WatchDescriptor};
+use parking_lot::Mutex;
+
+use super::journal::{self, Journal};
+use crate::model::FileKind;
+use crate::sys::file::{self, Stat};
+pub use table::{Inode, Location, Name, NodeId};
+use table::{Node, Record, Table};
+use watches::Watches;
+
+const RECENT: NonZeroUsize = NonZeroUsize::new(192).unwrap();
+
+pub type NodeFd = Arc<OwnedFd>;
+
+impl From<&Stat> for Inode {
+    fn from(stat: &Stat) -> Self {
+        Self {
+            device: stat.device,
+            number: stat.inode,
+            birth: stat.birth,
+            is_directory: stat.kind == FileKind::Directory,
+        }
+    }
+}
+
+pub struct Nodes {
+    source: NodeFd,
+    state: Mutex<State>,
+}
+
+struct State {
+    table: Table,
+    journal: Journal<Record>,
+    watches: Watches,
+    recent: LruCache<NodeId, NodeFd>,
+    /// Descriptors that have left `recent`, but that an open file keeps.
+    pinned: HashMap<NodeId, Weak<OwnedFd>>,
+    /// Names that a request is changing, on disk first and then here.
+    in_flux: Vec<Name>,
+}
+
+/// The result of a lookup.
+pub struct Found {
+    pub id: NodeId,
+    /// The node's name is the one that was looked up, and not another hard link.
+    pub has_this_name: bool,
+    /// The node was known, but not by this name.
+    pub moved_from: Option<Name>,
+}
+
+/// While this lives, the watcher does not take a change to these names for one made in the source.
+pub struct Flux<'a> {
+    nodes: &'a Nodes,
+    name: Name,
+}
+
+impl Drop for Flux<'_> {
+    fn drop(&mut self) {
+        let in_flux = &mut self.nodes.state.lock().in_flux;
+        if let Some(index) = in_flux.iter().position(|name| *name == self.name) {
+            in_flux.swap_remove(index);
+        }
+    }
+}
+
+impl State {
+    fn save(&mut self, id: NodeId) {
+        if let Some(record) = self.table.record(id) {
+            self.journal.append(&record, self.table.len(), || self.table.records());
+        }
+    }
+
+    fn held(&mut self, id: NodeId) -> Option<NodeFd> {
+        self.recent.get(&id).cloned().or_else(|| self.pinned.get(&id)?.upgrade())
+    }
+
+    /// Returns what was evicted. Closing a deleted file is slow, so do that after unlocking.
+    #[must_use]
+    fn hold(&mut self, id: NodeId, fd: &NodeFd) -> Option<NodeFd> {
+        let fd = self.held(id).unwrap_or_else(|| Arc::clone(fd));
+        let (evicted_id, evicted) = self.recent.push(id, fd)?;
+        if evicted_id != id && Arc::strong_count(&evicted) > 1 {
+            self.pinned.retain(|_, fd| fd.strong_count() > 0);
+            self.pinned.insert(evicted_id, Arc::downgrade(&evicted));
+        }
+        Some(evicted)
+    }
+
+    /// The node for `inode`, which was found at `name`.
+    fn identify(&mut self, inode: &Inode, name: &Name) -> Option<NodeId> {
+        let id = self.table.numbered_as(inode)?;
+        // A descriptor keeps the number from being used again. And on overlayfs the birth time of
+        // a directory changes with the first write below it, which must not cost it its watchers.
+        let is_certain =
+            self.held(id).is_some() || (inode.is_directory && self.table.at(name) == Some(id));
+        let node = self.table.get_mut(id)?;
+        (is_certain || node.inode == *inode).then(|| {
+            node.inode = *inode;
+            id
+        })
+    }
+
+    /// Moves `id` to `name`, unless that would put a directory below itself.
+    fn relocate(&mut self, id: NodeId, name: &Name) -> Result<()> {
+        if self.table.ancestry(name.parent).any(|above| above == id) {
+            return Err(Errno::ESTALE);
+        }
+        self.table.rename(id, name.clone());
+        self.save(id);
+        Ok(())
+    }
+}
+
+impl Nodes {
+    pub fn open(journal: &Path, resume: bool, source: OwnedFd) -> io::Result<Self> {
+        let mut table = Table::default();
+        let root = Node {
+            inode: (&file::stat(&source)?).into(),
+            last_name: Name::new(NodeId::TOP, ""),
+            lookups: 1,
+            has_shown_acl: false,
+        };
+        table.insert(NodeId::ROOT, root, false);
+        if resume {
+            for record in journal::decode(&std::fs::read(journal)?) {
+                table.replay(record?);
+            }
+        }
+        let mut watches = Watches::new();
+        watches.add(NodeId::ROOT, &source);
+        let journal = Journal::create(journal, table.records())?;
+        let state = State {
+            table,
+            journal,
+            watches,
+            recent: LruCache::new(RECENT),
+            pinned: HashMap::new(),
+            in_flux: Vec::new(),
+        };
+        Ok(Self { source: Arc::new(source), state: Mutex::new(state) })
+    }
+
+    pub fn source(&self) -> BorrowedFd<'_> {
+        self.source.as_fd()
+    }
+
+    pub fn fd(&self, id: NodeId) -> Result<NodeFd> {
+        let mut missing = Vec::new();
+        let mut state = self.state.lock();
+        let mut above = id;
+        let mut fd = loop {
+            if let Some(fd) = if above <= NodeId::ROOT {
+                Some(Arc::clone(&self.source))
+            } else {
+                state.held(above)
+            } {
+                break fd;
+            }
+            let name = state
+                .table
+                .name_of(above)
+                .filter(|_| missing.len() < state.table.len())
+                .ok_or(Errno::ESTALE)?;
+            missing.push((above, name.clone()));
+            above = name.parent;
+        };
+        drop(state);
+
+        for (id, name) in missing.into_iter().rev() {
+            let stale = |errno| if errno == Errno::ENOENT { Errno::ESTALE } else { errno };
+            fd = Arc::new(file::locate_beneath(&fd, &*name.leaf).map_err(stale)?);
+            let inode = (&file::stat(&fd)?).into();
+            let mut state = self.state.lock();
+            if state.identify(&inode, &name) != Some(id) {
+                return Err(Errno::ESTALE);
+            }
+            let _evicted = state.hold(id, &fd);
+            fd = state.held(id).unwrap_or(fd);
+            drop(state);
+        }
+        Ok(fd)
+    }
+
+    /// The same, for a directory that is about to be searched or changed.
+    pub fn directory(&self, id: NodeId) -> Result<NodeFd> {
+        let fd = self.fd(id)?;
+        // The source is a mount of its own, so `..` fails in what has been moved out of it.
+        match file::stat_cached(&fd, "..".as_ref()) {
+            Err(Errno::ENOENT) => Err(Errno::ESTALE),
+            _ => Ok(fd),
+        }
+    }
+
+    /// Counts a lookup of `name`, which led to `fd`.
+    pub fn found(&self, name: &Name, fd: &NodeFd, stat: &Stat) -> Result<Found> {
+        let inode = stat.into();
+        let mut state = self.state.lock();
+        let id =
+            state.identify(&inode, name).unwrap_or_else(|| state.table.add(inode, name.clone()));
+        let current = state.table.name_of(id).cloned();
+        let keeps_other_name = current.as_ref().is_some_and(|current| current != name)
+            && !inode.is_directory
+            && stat.links > 1;
+        let mut moved_from = None;
+        if keeps_other_name {
+            state.table.at(name).inspect(|&other| state.table.unname(other));
+        } else if current.as_ref() != Some(name) {
+            moved_from = state.table.get(id).map(|node| node.last_name.clone());
+            state.relocate(id, name)?;
+        }
+        if let Some(node) = state.table.get_mut(id) {
+            node.lookups = node.lookups.saturating_add(1);
+        }
+        state.save(id);
+        if inode.is_directory {
+            state.watches.add(id, fd);
+        }
+        let _evicted = state.hold(id, fd);
+        drop(state);
+        Ok(Found { id, has_this_name: !keeps_other_name, moved_from })
+    }
+
+    pub fn forget(&self, id: NodeId, lookups: u64) {
+        let mut state = self.state.lock();
+        let Some(node) = state.table.get_mut(id).filter(|_| id > NodeId::ROOT) else { return };
+        node.lookups = node.lookups.saturating_sub(lookups);
+        let is_gone = node.lookups == 0;
+        state.save(id);
+        if is_gone {
+            state.table.remove(id);
+            state.watches.remove(id);
+            state.pinned.remove(&id);
+            let _closed = state.recent.pop(&id);
+            drop(state);
+        }
+    }
+
+    pub fn changing(&self, name: &Name) -> Flux<'_> {
+        self.state.lock().in_flux.push(name.clone());
+        Flux { nodes: self, name: name.clone() }
+    }
+
+    /// `name` no longer leads to the node that had it, which is returned.
+    pub fn unname(&self, name: &Name) -> Option<NodeId> {
+        let mut state = self.state.lock();
+        let id = state.table.at(name)?;
+        state.table.unname(id);
+        state.save(id);
+        Some(id)
+    }
+
+    /// Applies a rename, and returns every node whose path has changed.
+    pub fn renamed(&self, from: &Name, to: &Name, exchange: bool) -> Vec<NodeId> {
+        let mut state = self.state.lock();
+        let (moved, other) = (state.table.at(from), state.table.at(to));
+        other.inspect(|&other| state.table.unname(other));
+        let moves = moved
+            .map(|id| (id, to))
+            .into_iter()
+            .chain(other.filter(|_| exchange).map(|id| (id, from)));
+        let mut changed = Vec::new();
+        for (id, name) in moves {
+            if state.relocate(id, name).is_err() {
+                state.table.unname(id);
+            }
+            changed.extend(state.table.subtree(id));
+        }
+        other.inspect(|&other| state.save(other));
+        changed
+    }
+
+    /// Brings `name` into line with the source, where `look` says what it leads to.
+    pub fn reconcile(
+        &self,
+        name: &Name,
+        look: impl FnOnce() -> Result<Option<Stat>>,
+    ) -> Result<Reconciled> {
+        let before = self.at(name);
+        let stat = look()?;
+        let mut state = self.state.lock();
+        if state.in_flux.contains(name) || state.table.at(name) != before {
+            return Err(Errno::EAGAIN);
+        }
+        let now = stat.and_then(|stat| state.identify(&(&stat).into(), name));
+        let mut outcome = Reconciled { node: now, ..Reconciled::default() };
+        if now == before {
+            return Ok(outcome);
+        }
+        if let Some(id) = before {
+            state.table.unname(id);
+            state.save(id);
+            outcome.lost_names.push(name.clone());
+            outcome.moved.extend(state.table.subtree(id));
+        }
+        let has_one_name =
+            stat.is_some_and(|stat| stat.links == 1 || stat.kind == FileKind::Directory);
+        if let Some(id) = now.filter(|_| has_one_name) {
+            outcome.lost_names.extend(state.table.name_of(id).cloned());
+            _ = state.relocate(id, name);
+            outcome.moved.extend(state.table.subtree(id));
+        }
+        Ok(outcome)
+    }
+
+    pub fn at(&self, name: &Name) -> Option<NodeId> {
+        self.state.lock().table.at(name)
+    }
+
+    pub fn name_of(&self, id: NodeId) -> Option<Name> {
+        self.state.lock().table.name_of(id).cloned()
+    }
+
+    /// The name that `id` has lost, unless another node has it now. The kernel may still cache it.
+    pub fn vacant_name_of(&self, id: NodeId) -> Option<Name> {
+        let table = &self.state.lock().table;
+        table
+            .get(id)
+            .map(|node| node.last_name.clone())
+            .filter(|name| id > NodeId::ROOT && table.at(name).is_none())
+    }
+
+    pub fn location(&self, id: NodeId) -> Location {
+        self.state.lock().table.location(id)
+    }
+
+    pub fn inode(&self, id: NodeId) -> Option<Inode> {
+        self.state.lock().table.get(id).map(|node| node.inode)
+    }
+
+    pub fn all(&self) -> Vec<NodeId> {
+        self.state.lock().table.ids().collect()
+    }
+
+    pub fn subtree(&self, id: NodeId) -> Vec<NodeId> {
+        self.state.lock().table.subtree(id)
+    }
+
+    /// Whether `id` must be shown with an ACL, given whether it `has_one` now.
+    pub fn shows_acl(&self, id: NodeId, has_one: bool) -> bool {
+        let mut state = self.state.lock();
+        let Some(node) = state.table.get_mut(id) else { return true };
+        let before = node.has_shown_acl;
+        if has_one && !before {
+            node.has_shown_acl = true;
+            state.save(id);
+        }
+        before || has_one
+    }
+
+    /// Whether a change to `id` in the source would be noticed.
+    pub fn is_watched(&self, id: NodeId) -> bool {
+        let state = self.state.lock();
+        let parent_is = id == NodeId::ROOT
+            || state.table.name_of(id).is_some_and(|name| state.watches.has(name.parent));
+        parent_is
+            && state
+                .table
+                .get(id)
+                .is_some_and(|node| !node.inode.is_directory || state.watches.has(id))
+    }
+
+    pub fn all_are_watched(&self) -> bool {
+        self.state.lock().watches.are_complete()
+    }
+
+    pub fn watch(&self, id: NodeId, dir: &NodeFd) {
+        let mut state = self.state.lock();
+        if state.table.get(id).is_some() {
+            state.watches.add(id, dir);
+        }
+    }
+
+    pub fn watched(&self, watch: WatchDescriptor) -> Option<NodeId> {
+        self.state.lock().watches.node(watch)
+    }
+
+    pub fn inotify(&self) -> Option<Arc<Inotify>> {
+        self.state.lock().watches.inotify.clone()
+    }
+
+    /// The descriptors that a successor could not get by name.
+    pub fn nameless(&self) -> Vec<(NodeId, NodeFd)> {
+        let mut state = self.state.lock();
+        let held: Vec<_> =
+            state.pinned.keys().chain(state.recent.iter().map(|(id, _)| id)).copied().collect();
+        let nameless =
+            |id| (!state.table.location(id).is_current).then(|| Some((id, state.held(id)?)))?;
+        held.into_iter().filter_map(nameless).collect()
+    }
+
+    /// Takes over one of those.
+    pub fn adopt(&self, id: NodeId, fd: OwnedFd) {
+        _ = self.state.lock().hold(id, &Arc::new(fd));
+    }
+}
+
+/// What a name turned out to lead to.
+#[derive(Default)]
+pub struct Reconciled {
+    /// The node for that inode, if the kernel has one.
+    pub node: Option<NodeId>,
+    /// Names that the kernel may have cached, and that now mean another inode or none.
+    pub lost_names: Vec<Name>,
+    /// Nodes whose path has changed.
+    pub moved: Vec<NodeId>,
+}

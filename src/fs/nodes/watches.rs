@@ -1,0 +1,86 @@
+//! An inotify watch on the source for each directory that the kernel has cached.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+
+use super::NodeId;
+use crate::sys::file;
+
+/// Root's watches are shared with the kubelet and systemd, so we take no more than this.
+const MAX_WATCHES: usize = 4096;
+
+pub const EVENTS: AddWatchFlags = AddWatchFlags::IN_CREATE
+    .union(AddWatchFlags::IN_DELETE)
+    .union(AddWatchFlags::IN_MOVE)
+    .union(AddWatchFlags::IN_ATTRIB)
+    .union(AddWatchFlags::IN_MODIFY)
+    .union(AddWatchFlags::IN_CLOSE_WRITE);
+
+/// `None` when the host has run out of instances.
+pub fn inotify() -> Option<Inotify> {
+    Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok()
+}
+
+pub struct Watches {
+    pub inotify: Option<Arc<Inotify>>,
+    by_node: HashMap<NodeId, WatchDescriptor>,
+    by_watch: HashMap<WatchDescriptor, NodeId>,
+    refused: HashSet<NodeId>,
+}
+
+impl Watches {
+    pub fn new() -> Self {
+        Self {
+            inotify: inotify().map(Arc::new),
+            by_node: HashMap::new(),
+            by_watch: HashMap::new(),
+            refused: HashSet::new(),
+        }
+    }
+
+    pub fn add(&mut self, id: NodeId, dir: impl AsFd) {
+        if self.has(id) {
+            return;
+        }
+        let inotify = self.inotify.as_ref().filter(|_| self.by_node.len() < MAX_WATCHES);
+        let Some(watch) =
+            inotify.and_then(|inotify| inotify.add_watch(&file::magic_link(&dir), EVENTS).ok())
+        else {
+            if self.refused.is_empty() {
+                tracing::warn!(
+                    "out of inotify watches: some directories are cached for only a moment; see fs.inotify.max_user_watches"
+                );
+            }
+            self.refused.insert(id);
+            return;
+        };
+        self.refused.remove(&id);
+        self.by_node.insert(id, watch);
+        if let Some(earlier) = self.by_watch.insert(watch, id) {
+            self.by_node.remove(&earlier);
+        }
+    }
+
+    pub fn remove(&mut self, id: NodeId) {
+        self.refused.remove(&id);
+        if let (Some(watch), Some(inotify)) = (self.by_node.remove(&id), &self.inotify) {
+            self.by_watch.remove(&watch);
+            _ = inotify.rm_watch(watch);
+        }
+    }
+
+    pub fn has(&self, id: NodeId) -> bool {
+        self.by_node.contains_key(&id)
+    }
+
+    pub fn node(&self, watch: WatchDescriptor) -> Option<NodeId> {
+        self.by_watch.get(&watch).copied()
+    }
+
+    pub fn are_complete(&self) -> bool {
+        self.refused.is_empty()
+    }
+}

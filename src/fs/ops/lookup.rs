@@ -1,0 +1,113 @@
+//! Names: looking one up, reading a link, listing a directory.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use crate::fs::Filesystem;
+use crate::fs::handles::HandleId;
+use crate::fs::nodes::{Inode, Name, NodeFd, NodeId};
+use crate::fs::tree::Shown;
+use crate::fs::watch::Message;
+use crate::inspect::Served;
+use crate::model::FileKind;
+use crate::sys::dirents::{self, Dirent};
+use crate::sys::file;
+
+/// The answer to a lookup, which the kernel counts until it forgets the node.
+pub struct Entry {
+    pub node: Shown,
+    pub cache_name_for: Duration,
+    /// The kernel would end an exec here without asking us, so the name is never cached.
+    pub is_unrunnable: bool,
+}
+
+impl Filesystem {
+    pub fn lookup(&self, name: &Name) -> Result<Entry> {
+        if name.parent == NodeId::TOP {
+            let node = self.tree.show(NodeId::ROOT)?;
+            return Ok(Entry { cache_name_for: node.cache_for, is_unrunnable: false, node });
+        }
+        let parent = self.tree.nodes.directory(name.parent)?;
+        self.enter(&parent, name, file::locate_beneath(&parent, &*name.leaf)?)
+    }
+
+    /// Makes a node of `fd`, which was found at `name` in `parent`.
+    pub(super) fn enter(&self, parent: &NodeFd, name: &Name, fd: OwnedFd) -> Result<Entry> {
+        let (stat, fd) = (file::stat(&fd)?, Arc::new(fd));
+        let found = self.tree.nodes.found(name, &fd, &stat)?;
+        if let Some(old) = found.moved_from {
+            self.invalidate(self.tree.nodes.subtree(found.id));
+            if old != *name {
+                self.inbox.send(Message::NameLost(old));
+            }
+        }
+        // The watcher can see a change only from here on, so look at everything once more.
+        let node = self
+            .tree
+            .show_fd(found.id, &fd)
+            .inspect_err(|_| self.tree.nodes.forget(found.id, 1))?;
+        let still_there = file::stat_cached(parent, &name.leaf)
+            .is_ok_and(|now| Inode::from(&now) == Inode::from(&node.stat));
+        let is_unrunnable = self.is_unrunnable(&node, &fd);
+        let cacheable = still_there && found.has_this_name && !is_unrunnable;
+        Ok(Entry {
+            cache_name_for: if cacheable { node.cache_for } else { Duration::ZERO },
+            is_unrunnable,
+            node,
+        })
+    }
+
+    fn is_unrunnable(&self, node: &Shown, fd: &NodeFd) -> bool {
+        match node.stat.kind {
+            FileKind::Symlink => false,
+            // Kubernetes takes a stray file in the plugin root for a driver's directory.
+            FileKind::Regular => self.tree.policy().expects_directory(&node.path),
+            // What a container runtime leaves when it is told to bind a driver that is not there.
+            FileKind::Directory => {
+                let is_empty = || dirents::names(fd).is_ok_and(|mut names| names.next().is_none());
+                self.tree.policy().naming(&node.path).next().is_some() && is_empty()
+            }
+            _ => true,
+        }
+    }
+
+    pub fn path_to(&self, name: &Name) -> PathBuf {
+        self.tree.nodes.location(name.parent).path.join(&*name.leaf)
+    }
+
+    pub fn read_link(&self, node: NodeId) -> Result<OsString> {
+        nix::fcntl::readlinkat(self.tree.nodes.fd(node)?, "")
+    }
+
+    /// Offers `add` the entries from `position` on, until it returns true for "full".
+    pub fn list(
+        &self,
+        node: NodeId,
+        handle: HandleId,
+        position: u64,
+        mut add: impl FnMut(&Dirent, FileKind) -> bool,
+    ) -> Result<()> {
+        let fd = self.tree.nodes.directory(node)?;
+        let (dir, _) = self.handles.file(handle, |_| file::reopen(&fd, OFlag::O_DIRECTORY))?;
+        let mut buffer = [0; 8192];
+        let entries = match dirents::read(&dir, position, &mut buffer) {
+            // It has been removed, and so is empty.
+            Err(Errno::ENOENT) => return Ok(()),
+            entries => entries?,
+        };
+        for entry in entries {
+            let kind = entry.kind.or_else(|| Some(file::stat_cached(&fd, entry.name).ok()?.kind));
+            if add(&entry, kind.unwrap_or(FileKind::Regular)) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! Opening and closing, and the choice between passthrough and the page cache.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use fuser::FopenFlags;
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::statvfs::{FsFlags, fstatvfs};
+
+use crate::fs::Filesystem;
+use crate::fs::handles::{HandleId, Opening};
+use crate::fs::nodes::{NodeFd, NodeId};
+use crate::fs::tree::Shown;
+use crate::model::{Capabilities, Credentials, FileKind, Gid, Requester, Uid};
+use crate::sys::creds::Acting;
+use crate::sys::file::{self, Stat};
+use crate::sys::fuse::BackingId;
+
+/// Owns nothing, and has no blocks reserved for it.
+const NO_ONE: u32 = u32::MAX - 1;
+
+pub struct Opened {
+    pub handle: HandleId,
+    pub flags: FopenFlags,
+    pub backing: Option<BackingId>,
+    pub file: Arc<File>,
+}
+
+/// Whether the source would let a file run.
+pub enum Runnable {
+    Yes(Opened),
+    Noexec,
+    Busy,
+}
+
+/// The caller's flags that concern the source. The others are the kernel's business, and the flag
+/// that marks an exec is not one that open(2) takes.
+pub fn passed_on(flags: i32) -> OFlag {
+    OFlag::from_bits_retain(flags)
+        & (OFlag::O_ACCMODE | OFlag::O_APPEND | OFlag::O_SYNC | OFlag::O_DSYNC | OFlag::O_NOATIME)
+}
+
+/// Opens a file without waiting long for a lease, which its owner could hold for 45 seconds.
+pub fn reopen(fd: &NodeFd, flags: i32) -> Result<File> {
+    for _ in 0..100 {
+        match file::reopen(fd, passed_on(flags) | OFlag::O_NONBLOCK) {
+            Err(Errno::EAGAIN) => std::thread::sleep(Duration::from_millis(1)),
+            result => return result,
+        }
+    }
+    Err(Errno::EAGAIN)
+}
+
+impl Filesystem {
+    pub fn open(
+        &self,
+        who: Requester,
+        handle: HandleId,
+        node: NodeId,
+        flags: i32,
+    ) -> Result<Opened> {
+        let fd = self.tree.nodes.fd(node)?;
+        let shown = self.tree.show_fd(node, &fd)?;
+        let file = match shown.stat.kind {
+            FileKind::Regular if flags & libc::O_ACCMODE != libc::O_RDONLY => {
+                self.change(who, &[&shown.path], || reopen(&fd, flags))?
+            }
+            FileKind::Regular | FileKind::Directory => reopen(&fd, flags)?,
+            _ => return Err(Errno::ESTALE),
+        };
+        Ok(self.add_handle(who, handle, flags, &shown, fd, file))
+    }
+
+    pub fn open_to_run(
+        &self,
+        who: Requester,
+        handle: HandleId,
+        node: NodeId,
+    ) -> Result<(Shown, Runnable)> {
+        let fd = self.tree.nodes.fd(node)?;
+        let shown = self.tree.show_fd(node, &fd)?;
+        if shown.stat.kind != FileKind::Regular {
+            return Err(Errno::ESTALE);
+        }
+        if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) {
+            return Ok((shown, Runnable::Noexec));
+        }
+        let file = reopen(&fd, libc::O_RDONLY)?;
+        // The kernel sees only the writers that came through the mount. Ours it sees too, and those
+        // may be closed already as far as the caller is concerned.
+        if !self.handles.is_writing(node) && file::has_writer(&file) == Ok(true) {
+            return Ok((shown, Runnable::Busy));
+        }
+        let opened = self.add_handle(who, handle, libc::O_RDONLY, &shown, fd, file);
+        Ok((shown, Runnable::Yes(opened)))
+    }
+
+    pub(super) fn add_handle(
+        &self,
+        who: Requester,
+        handle: HandleId,
+        flags: i32,
+        node: &Shown,
+        fd: NodeFd,
+        file: File,
+    ) -> Opened {
+        let opening = Opening { node: node.id, flags, uid: who.uid, gid: who.gid };
+        let file = Arc::new(file);
+        let is_regular = node.stat.kind == FileKind::Regular;
+        let register = || {
+            (is_regular && self.uses_passthrough())
+                .then(|| self.register(&file, &opening, &node.stat))?
+        };
+        let backing = self.handles.insert(handle, opening, fd, &file, register);
+
+        let mut flags = FopenFlags::empty();
+        flags.set(FopenFlags::FOPEN_NOFLUSH, is_regular && !opening.writes());
+        if is_regular && backing.is_none() {
+            flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.cached_contents_are_current(node));
+        }
+        Opened { handle, flags, backing, file }
+    }
+
+    fn register(&self, file: &File, opening: &Opening, stat: &Stat) -> Option<BackingId> {
+        // The backing file outlives this handle, and must not keep the inode open for writing.
+        let read_only = opening
+            .writes()
+            .then(|| file::reopen(file, OFlag::O_RDONLY | OFlag::O_NONBLOCK))
+            .transpose()
+            .ok()?;
+        // Every writer will write in this name, so it may be root's only if root alone can write.
+        let (uid, gid) = if stat.mode.is_writable_by_others() {
+            (Uid(NO_ONE), Gid(NO_ONE))
+        } else {
+            (stat.owner, Gid(NO_ONE))
+        };
+        let writer =
+            Credentials { uid, gid, groups: Vec::new(), capabilities: Capabilities::FSETID };
+        let _acting = (uid != Uid::ROOT).then(|| Acting::as_caller(&writer)).transpose().ok()?;
+        let registered = self.connection.register_backing(read_only.as_ref().unwrap_or(file));
+        // We lack the privilege, or the source is itself a stacked filesystem.
+        if matches!(registered, Err(Errno::EPERM | Errno::ELOOP)) {
+            self.passthrough.store(false, Ordering::Relaxed);
+        }
+        registered.ok()
+    }
+
+    /// An exec may follow a rewrite in the source sooner than the watcher does.
+    fn cached_contents_are_current(&self, node: &Shown) -> bool {
+        let version =
+            (crate::fs::nodes::Inode::from(&node.stat), node.stat.size, node.stat.changed);
+        let before = self.last_opened.lock().put(node.id, version);
+        if before != Some(version) {
+            self.invalidate([node.id]);
+        }
+        before == Some(version)
+    }
+
+    pub fn release(&self, handle: HandleId) {
+        if let Some(backing) = self.handles.remove(handle) {
+            self.connection.unregister_backing(backing);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! How far the daemon has got with the kernel's requests.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+/// The request id on file is never more than this behind.
+const STEP: u64 = 4096;
+
+pub struct Progress {
+    file: File,
+    saved: AtomicU64,
+    answered_probe: AtomicBool,
+}
+
+impl Progress {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?;
+        let mut saved = [0; 8];
+        file.read_at(&mut saved, 0)?;
+        Ok(Self { file, saved: u64::from_le_bytes(saved).into(), answered_probe: true.into() })
+    }
+
+    pub(super) fn saw(&self, request: u64) {
+        if request > self.saved.load(Ordering::Relaxed).saturating_add(STEP) {
+            self.saved.store(request, Ordering::Relaxed);
+            _ = self.file.write_at(&request.to_le_bytes(), 0);
+        }
+    }
+
+    /// The last request that was read, by this daemon or the one before, has an id in this range.
+    pub fn frontier(&self) -> Range<u64> {
+        let saved = self.saved.load(Ordering::Relaxed);
+        saved..saved.saturating_add(4 * STEP)
+    }
+
+    pub(super) fn answer_probe(&self) {
+        self.answered_probe.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a statfs, which is never cached, has been served since this was last asked.
+    pub fn has_answered_probe(&self) -> bool {
+        self.answered_probe.swap(false, Ordering::Relaxed)
+    }
+}

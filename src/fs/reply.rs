@@ -1,0 +1,125 @@
+//! The result of each operation, in the form that fuser sends.
+
+use fuser::{
+    FileAttr, FileHandle, FileType, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
+    ReplyXattr,
+};
+use nix::sys::statvfs::Statvfs;
+
+use super::ops::{Entry, Opened};
+use super::tree::Shown;
+use crate::model::{Device, FileKind};
+
+pub trait Reply {
+    type Value;
+
+    fn send(self, result: nix::Result<Self::Value>);
+}
+
+macro_rules! replies {
+    ($($kind:ty: |$reply:ident, $value:tt: $type:ty| $success:expr;)*) => {$(
+        impl Reply for $kind {
+            type Value = $type;
+
+            fn send(self, result: nix::Result<$type>) {
+                match (self, result) {
+                    ($reply, Ok($value)) => $success,
+                    (reply, Err(errno)) => reply.error(fuser::Errno::from_i32(errno as i32)),
+                }
+            }
+        }
+    )*};
+}
+
+replies! {
+    ReplyEmpty: |reply, (): ()| reply.ok();
+    ReplyDirectory: |reply, (): ()| reply.ok();
+    ReplyData: |reply, data: Vec<u8>| reply.data(&data);
+    ReplyWrite: |reply, length: usize| reply.written(length as u32);
+    ReplyLseek: |reply, position: i64| reply.offset(position);
+    ReplyAttr: |reply, node: Shown| reply.attr(&node.cache_for, &attributes(&node));
+    ReplyEntry: |reply, entry: Entry| found(reply, &entry);
+    ReplyOpen: |reply, file: Opened| opened(reply, &file);
+    ReplyCreate: |reply, (entry, file): (Entry, Opened)| created(reply, &entry, &file);
+    ReplyStatfs: |reply, space: Statvfs| statfs(reply, &space);
+    ReplyXattr: |reply, (value, room): (Vec<u8>, u32)| xattr(reply, &value, room);
+}
+
+fn found(reply: ReplyEntry, entry: &Entry) {
+    reply.entry_with_ttls(
+        &entry.node.cache_for,
+        &entry.cache_name_for,
+        &attributes(&entry.node),
+        Generation(0),
+    );
+}
+
+fn opened(reply: ReplyOpen, file: &Opened) {
+    let handle = FileHandle(file.handle.0);
+    match file.backing {
+        Some(backing) => backing.opened(reply, handle, file.flags),
+        None => reply.opened(handle, file.flags),
+    }
+}
+
+fn created(reply: ReplyCreate, entry: &Entry, file: &Opened) {
+    let (attributes, handle) = (attributes(&entry.node), FileHandle(file.handle.0));
+    match file.backing {
+        Some(backing) => {
+            backing.created(reply, entry.cache_name_for, &attributes, handle, file.flags)
+        }
+        None => {
+            reply.created(&entry.cache_name_for, &attributes, Generation(0), handle, file.flags)
+        }
+    }
+}
+
+fn statfs(reply: ReplyStatfs, space: &Statvfs) {
+    let (blocks, free, available) = (space.blocks(), space.blocks_free(), space.blocks_available());
+    let (block, name, fragment) =
+        (space.block_size() as u32, space.name_max() as u32, space.fragment_size() as u32);
+    reply.statfs(blocks, free, available, space.files(), space.files_free(), block, name, fragment);
+}
+
+fn xattr(reply: ReplyXattr, value: &[u8], room: u32) {
+    match value.len() as u32 {
+        size if room == 0 => reply.size(size),
+        size if size > room => reply.error(fuser::Errno::ERANGE),
+        _ => reply.data(value),
+    }
+}
+
+fn attributes(node: &Shown) -> FileAttr {
+    let stat = &node.stat;
+    let Device { major, minor } = stat.rdev;
+    FileAttr {
+        ino: INodeNo(node.id.0),
+        size: stat.size,
+        blocks: stat.blocks,
+        atime: stat.accessed,
+        mtime: stat.modified,
+        ctime: stat.changed,
+        crtime: stat.changed,
+        kind: file_type(stat.kind),
+        perm: node.view.shown.mode.bits() as u16,
+        nlink: stat.links,
+        uid: stat.owner.0,
+        gid: stat.group.0,
+        rdev: libc::makedev(major, minor) as u32,
+        blksize: stat.block_size,
+        flags: 0,
+    }
+}
+
+pub fn file_type(kind: FileKind) -> FileType {
+    match kind {
+        FileKind::Regular => FileType::RegularFile,
+        FileKind::Directory => FileType::Directory,
+        FileKind::Symlink => FileType::Symlink,
+        FileKind::Fifo => FileType::NamedPipe,
+        FileKind::Socket => FileType::Socket,
+        FileKind::CharDevice => FileType::CharDevice,
+        FileKind::BlockDevice => FileType::BlockDevice,
+    }
+}

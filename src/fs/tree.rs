@@ -1,0 +1,91 @@
+//! The nodes as callers see them: the source's attributes, under the policy in force.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::Result;
+use parking_lot::Mutex;
+
+use super::nodes::{NodeFd, NodeId, Nodes};
+use crate::inspect::Served;
+use crate::model::{Device, FileKind};
+use crate::policy::{Policy, View};
+use crate::sys::file::{self, Stat};
+
+/// How long the kernel may cache what we would invalidate if it changed, and what we would not.
+const WATCHED: Duration = Duration::from_secs(24 * 3600);
+const UNWATCHED: Duration = Duration::from_millis(500);
+
+pub struct Tree {
+    pub nodes: Nodes,
+    device: Device,
+    policy: Mutex<Arc<Policy>>,
+}
+
+/// A node, ready to be reported.
+pub struct Shown {
+    pub id: NodeId,
+    pub stat: Stat,
+    pub view: View,
+    pub path: PathBuf,
+    pub cache_for: Duration,
+}
+
+impl Tree {
+    pub(super) fn new(device: Device, nodes: Nodes, policy: Policy) -> Self {
+        Self { nodes, device, policy: Mutex::new(Arc::new(policy)) }
+    }
+
+    pub(super) fn replace_policy(&self, policy: Policy) -> Arc<Policy> {
+        std::mem::replace(&mut self.policy.lock(), Arc::new(policy))
+    }
+
+    pub(super) fn show(&self, id: NodeId) -> Result<Shown> {
+        self.show_fd(id, &self.nodes.fd(id)?)
+    }
+
+    pub(super) fn show_fd(&self, id: NodeId, fd: &NodeFd) -> Result<Shown> {
+        // Before the stat: a driver that loses its name in between then still counts as covered.
+        let location = self.nodes.location(id);
+        let stat = file::stat(fd.as_fd())?;
+        let disk = file::protection(fd.as_fd(), &stat)?;
+        // What has lost its name and still exists is somewhere that we know nothing about.
+        let mut view = if location.is_current || stat.links == 0 {
+            self.policy().view(&location.path, disk)
+        } else {
+            View { shown: disk.clone(), disk }
+        };
+        if self.nodes.shows_acl(id, view.shown.acl.is_some()) {
+            view.shown.acl = Some(view.shown.acl_or_base());
+        }
+        let cache_for = match stat.kind {
+            // A change through one name raises no event in the directories of the others.
+            kind if kind != FileKind::Directory && stat.links > 1 => Duration::ZERO,
+            _ if self.nodes.is_watched(id) => WATCHED,
+            _ => UNWATCHED,
+        };
+        Ok(Shown { id, stat, view, path: location.path, cache_for })
+    }
+}
+
+impl Served for Tree {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn source(&self) -> BorrowedFd<'_> {
+        self.nodes.source()
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        Arc::clone(&self.policy.lock())
+    }
+
+    fn path_of(&self, inode: u64) -> Option<PathBuf> {
+        Some(self.nodes.location(NodeId(inode)))
+            .filter(|location| location.is_current)
+            .map(|location| location.path)
+    }
+}

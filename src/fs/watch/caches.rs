@@ -1,0 +1,119 @@
+//! Makes the kernel forget the names, attributes and pages that the source has outdated.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InotifyEvent};
+
+use crate::fs::Filesystem;
+use crate::fs::courier::{Courier, Errand};
+use crate::fs::nodes::{Name, NodeId};
+use crate::model::Text;
+use crate::sys::file;
+
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+/// How often to try a node that the kernel does not have. The reply that tells it may be on its way.
+const TRIES: u8 = 50;
+
+const WRITTEN: AddWatchFlags = AddWatchFlags::IN_MODIFY.union(AddWatchFlags::IN_CLOSE_WRITE);
+
+pub struct Caches {
+    fs: Arc<Filesystem>,
+    courier: Arc<Courier>,
+    /// Names to look at, and whether the file there was written.
+    names: HashMap<Name, bool>,
+    /// Nodes with outdated attributes, and the tries that are left for each.
+    nodes: HashMap<NodeId, u8>,
+}
+
+impl Caches {
+    pub fn new(fs: Arc<Filesystem>, courier: Arc<Courier>) -> Self {
+        Self { fs, courier, names: HashMap::new(), nodes: HashMap::new() }
+    }
+
+    /// Returns when to come back, if something is left to do.
+    pub fn update(&mut self, events: impl Iterator<Item = InotifyEvent>) -> Option<Instant> {
+        let mut directories = HashSet::new();
+        for event in events {
+            if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
+                tracing::warn!(
+                    "the source changed faster than it could be followed, so every cached name is checked again"
+                );
+                self.distrust_all();
+            }
+            let Some(directory) = self.fs.tree.nodes.watched(event.wd) else { continue };
+            if event.name.is_none() || !event.mask.intersects(WRITTEN | AddWatchFlags::IN_ATTRIB) {
+                directories.insert(directory);
+            }
+            if let Some(leaf) = event.name {
+                *self.names.entry(Name::new(directory, leaf)).or_default() |=
+                    event.mask.intersects(WRITTEN);
+            }
+        }
+        self.outdate(directories);
+        for (name, written) in std::mem::take(&mut self.names) {
+            self.check(name, written);
+        }
+
+        let fs = &self.fs;
+        self.nodes.retain(|&node, tries| {
+            *tries -= 1;
+            let is_early = fs.connection.invalidate_attributes(node.0) == Err(Errno::ENOENT);
+            is_early && *tries > 0 && fs.tree.nodes.inode(node).is_some()
+        });
+        (!self.names.is_empty() || !self.nodes.is_empty()).then(|| Instant::now() + RETRY_AFTER)
+    }
+
+    /// For when events have been missed.
+    pub fn distrust_all(&mut self) {
+        let fs = Arc::clone(&self.fs);
+        let nodes = &fs.tree.nodes;
+        let all = nodes.all();
+        for &id in all.iter().filter(|&&id| nodes.inode(id).is_some_and(|inode| inode.is_directory))
+        {
+            _ = nodes.fd(id).map(|directory| nodes.watch(id, &directory));
+        }
+        for id in all {
+            match nodes.name_of(id) {
+                Some(name) => self.check(name, true),
+                None => nodes.vacant_name_of(id).into_iter().for_each(|name| self.forget(name)),
+            }
+            self.nodes.remove(&id);
+            fs.invalidate([id]);
+        }
+    }
+
+    /// This detaches whatever is mounted on the name, so it is only for one that is really wrong.
+    pub fn forget(&self, name: Name) {
+        self.courier.send(Errand::ForgetName { parent: name.parent, leaf: Text::new(&*name.leaf) });
+    }
+
+    fn outdate(&mut self, nodes: impl IntoIterator<Item = NodeId>) {
+        self.nodes.extend(nodes.into_iter().map(|node| (node, TRIES)));
+    }
+
+    fn check(&mut self, name: Name, written: bool) {
+        let nodes = &self.fs.tree.nodes;
+        let look = || match file::stat_cached(nodes.fd(name.parent)?, &name.leaf) {
+            Err(Errno::ENOENT) => Ok(None),
+            stat => stat.map(Some),
+        };
+        match nodes.reconcile(&name, look) {
+            Ok(found) => {
+                found.lost_names.into_iter().for_each(|name| self.forget(name));
+                if let Some(node) = found.node.filter(|_| written) {
+                    self.fs.last_opened.lock().pop(&node);
+                    if self.fs.handles.is_read_from_cache(node) {
+                        self.courier.send(Errand::ForgetContents(node));
+                    }
+                }
+                self.outdate(found.moved.into_iter().chain(found.node));
+            }
+            Err(Errno::EAGAIN) => _ = self.names.insert(name, written),
+            // The directory is gone, and the event for that takes care of all below it.
+            Err(_) => self.outdate(nodes.at(&name)),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What execfs says to the kernel on `/dev/fuse` without going through fuser.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+
+use fuser::{
+    FileAttr, FileHandle, FopenFlags, Generation, Notifier, ReplyCreate, ReplyOpen, Session,
+};
+use nix::Result;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::{Deserialize, Serialize};
+
+const INVAL_INODE: i32 = 2;
+const INVAL_ENTRY: i32 = 3;
+const RESEND: i32 = 7;
+
+/// Set in the id of a request that an earlier daemon had already read.
+pub const RESENT: u64 = 1 << 63;
+
+nix::ioctl_write_ptr!(backing_close, 229, 2, u32);
+
+/// One FUSE connection.
+pub struct Connection(OwnedFd);
+
+/// A file that the kernel reads and writes directly. It stays registered when the daemon dies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackingId(u32);
+
+impl Connection {
+    pub fn new(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+
+    /// Drops an inode's cached attributes and ACL. This takes no lock that a caller could hold.
+    /// ENOENT means that the kernel has no such inode.
+    pub fn invalidate_attributes(&self, node: u64) -> Result<()> {
+        self.send(INVAL_INODE, 0, &[&node.to_ne_bytes(), &(-1_i64).to_ne_bytes(), &[0; 8]])
+    }
+
+    /// Drops its cached pages too. This may wait for a request to be answered.
+    pub fn invalidate_contents(&self, node: u64) -> Result<()> {
+        self.send(INVAL_INODE, 0, &[&node.to_ne_bytes(), &[0; 16]])
+    }
+
+    /// Drops a cached name. This may wait for a request to be answered.
+    pub fn invalidate_name(&self, parent: u64, name: &OsStr) -> Result<()> {
+        let length = name.len() as u32;
+        self.send(
+            INVAL_ENTRY,
+            0,
+            &[&parent.to_ne_bytes(), &length.to_ne_bytes(), &[0; 4], name.as_bytes(), &[0]],
+        )
+    }
+
+    /// Queues again every request that was read and not answered (Linux 6.9).
+    pub fn resend(&self) -> Result<()> {
+        self.send(RESEND, 0, &[])
+    }
+
+    pub fn fail_request(&self, id: u64, errno: Errno) -> Result<()> {
+        self.send(-(errno as i32), id, &[])
+    }
+
+    fn send(&self, code: i32, id: u64, body: &[&[u8]]) -> Result<()> {
+        let body = body.concat();
+        let length = 16 + body.len() as u32;
+        self.write(
+            &[&length.to_ne_bytes()[..], &code.to_ne_bytes(), &id.to_ne_bytes(), &body].concat(),
+        )
+    }
+
+    /// Whether the filesystem is still mounted somewhere, and has not been aborted.
+    pub fn is_alive(&self) -> bool {
+        let mut fds = [PollFd::new(self.0.as_fd(), PollFlags::empty())];
+        poll(&mut fds, PollTimeout::ZERO) == Ok(0)
+    }
+
+    /// Passes on one whole message.
+    pub fn write(&self, message: &[u8]) -> Result<()> {
+        nix::unistd::write(&self.0, message).map(drop)
+    }
+
+    /// Later writes to the file run with the credentials that this thread has now.
+    pub fn register_backing(&self, file: impl AsFd) -> Result<BackingId> {
+        fuser::BackingId::create_raw(&self.0, file).map(BackingId).map_err(super::errno)
+    }
+
+    pub fn unregister_backing(&self, id: BackingId) {
+        // SAFETY: the ioctl reads one u32.
+        _ = unsafe { backing_close(self.0.as_raw_fd(), &raw const id.0) };
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The descriptor on which a fuser session reads and writes, which can be made to lead elsewhere.
+pub struct Slot {
+    number: RawFd,
+    /// Keeps the number from being closed, and used for something else.
+    _owner: Notifier,
+}
+
+impl Slot {
+    pub fn of<F: fuser::Filesystem>(session: &Session<F>) -> Self {
+        Self { number: session.as_fd().as_raw_fd(), _owner: session.notifier() }
+    }
+
+    pub fn point_at(&self, fd: impl AsFd) -> Result<()> {
+        // SAFETY: the number stays open throughout, and its owner does not mind what it leads to.
+        Errno::result(unsafe { libc::dup3(fd.as_fd().as_raw_fd(), self.number, libc::O_CLOEXEC) })
+            .map(drop)
+    }
+}
+
+impl BackingId {
+    pub fn opened(self, reply: ReplyOpen, handle: FileHandle, flags: FopenFlags) {
+        // SAFETY: the id is registered on this connection, and `into_raw` leaves it so.
+        let backing = unsafe { reply.wrap_backing(self.0) };
+        reply.opened_passthrough(handle, flags, &backing);
+        backing.into_raw();
+    }
+
+    pub fn created(
+        self,
+        reply: ReplyCreate,
+        ttl: std::time::Duration,
+        attr: &FileAttr,
+        handle: FileHandle,
+        flags: FopenFlags,
+    ) {
+        // SAFETY: as above.
+        let backing = unsafe { reply.wrap_backing(self.0) };
+        reply.created_passthrough(&ttl, attr, Generation(0), handle, flags, &backing);
+        backing.into_raw();
+    }
+}

@@ -1,0 +1,119 @@
+//! Making and removing mounts.
+
+use std::ffi::{CStr, CString};
+use std::io::Write;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr;
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::mount::{MntFlags, MsFlags};
+use nix::sys::stat::Mode;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+
+use super::fuse::Connection;
+use super::mountinfo::EXECFS_TYPE;
+use super::owned;
+use crate::model::Device;
+
+const EMPTY: &CStr = c"";
+
+/// A private copy of the tree at `dir`, attached nowhere, for as long as the descriptor is open.
+///
+/// No later mount appears in it, ours included, and the kernel lets no `..` lead out of it.
+pub fn clone_tree(dir: impl AsFd) -> Result<OwnedFd> {
+    let whole_tree = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE) as libc::c_uint;
+    let flags = whole_tree | libc::OPEN_TREE_CLONE | libc::OPEN_TREE_CLOEXEC;
+    // SAFETY: the string ends in a NUL, and the call returns a new descriptor.
+    let tree = unsafe {
+        owned(libc::syscall(libc::SYS_open_tree, dir.as_fd().as_raw_fd(), EMPTY.as_ptr(), flags))
+    }?;
+    let private =
+        libc::mount_attr { attr_set: 0, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd: 0 };
+    // Kernels before 5.12 lack this call, and propagate nothing into such a tree anyway.
+    // SAFETY: the string ends in a NUL, and the size is the structure's.
+    unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            EMPTY.as_ptr(),
+            whole_tree,
+            &raw const private,
+            size_of_val(&private),
+        )
+    };
+    Ok(tree)
+}
+
+/// Mounts the connection `fuse` at `point`. `source` is only a label, for mountinfo.
+pub fn mount_fuse(
+    fuse: impl AsFd,
+    source: &Path,
+    point: &Path,
+    context: Option<&str>,
+) -> Result<()> {
+    let fd = fuse.as_fd().as_raw_fd();
+    let context = context.map(|label| format!(",context=\"{label}\"")).unwrap_or_default();
+    let options = format!(
+        "fd={fd},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions{context}"
+    );
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    nix::mount::mount(Some(source), point, Some(EXECFS_TYPE), flags, Some(options.as_str()))
+}
+
+/// Binds `from`, which is on our own mount, at `to`. A child does it, and holds no descriptor: if
+/// the daemon is killed just then, the connection ends and nothing is left waiting.
+pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
+    let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes()).map_err(|_| Errno::EINVAL);
+    let (from, to) = (c_path(from)?, c_path(to)?);
+    // SAFETY: the child makes three system calls, and neither allocates nor takes a lock.
+    let ForkResult::Parent { child } = (unsafe { fork() })? else {
+        // SAFETY: the strings end in a NUL, and no descriptor is used again before the exit.
+        unsafe {
+            libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, 0);
+            let failed =
+                libc::mount(from.as_ptr(), to.as_ptr(), ptr::null(), libc::MS_BIND, ptr::null())
+                    != 0;
+            libc::_exit(if failed { Errno::last_raw() } else { 0 })
+        }
+    };
+    match waitpid(child, None)? {
+        WaitStatus::Exited(_, 0) => Ok(()),
+        WaitStatus::Exited(_, errno) => Err(Errno::from_raw(errno)),
+        _ => Err(Errno::EINTR),
+    }
+}
+
+/// Uncovers `point` at once. Whoever is using the mount goes on using it.
+pub fn detach(point: &Path) -> Result<()> {
+    nix::mount::umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
+}
+
+/// The same as [`abort_connection`], unless it has ended and `device` may be somebody else's.
+pub fn end_connection(connection: &Connection, device: Device) -> Result<()> {
+    if connection.is_alive() { abort_connection(device) } else { Ok(()) }
+}
+
+/// Ends the FUSE connection of `device`, wherever it is mounted, and releases every caller.
+pub fn abort_connection(device: Device) -> Result<()> {
+    const FSCONFIG_CMD_CREATE: libc::c_uint = 6;
+    const CLOEXEC: libc::c_uint = 1;
+    // /sys/fs/fuse/connections is not always mounted, so use a copy that is attached nowhere.
+    // SAFETY: the string ends in a NUL, and the call returns a new descriptor.
+    let context = unsafe { owned(libc::syscall(libc::SYS_fsopen, c"fusectl".as_ptr(), CLOEXEC)) }?;
+    let (fd, none) = (context.as_raw_fd(), ptr::null::<libc::c_char>());
+    // SAFETY: this command takes no key and no value.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_fsconfig, fd, FSCONFIG_CMD_CREATE, none, none, 0)
+    })?;
+    // SAFETY: the call takes three integers, and returns a new descriptor.
+    let connections = unsafe { owned(libc::syscall(libc::SYS_fsmount, fd, CLOEXEC, 0)) }?;
+    let name = format!("{}/abort", device.major << 20 | device.minor);
+    let abort =
+        openat(connections, name.as_str(), OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
+    std::fs::File::from(abort).write_all(b"1").map_err(super::errno)
+}

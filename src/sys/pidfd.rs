@@ -1,0 +1,35 @@
+//! How a process ended, learnt by someone who is not its parent.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::errno::Errno;
+
+use crate::model::Pid;
+
+pub fn open(process: Pid) -> nix::Result<OwnedFd> {
+    // SAFETY: the call takes two integers, and returns a new descriptor.
+    unsafe { super::owned(libc::syscall(libc::SYS_pidfd_open, process.0, 0)) }
+}
+
+/// `None` until the process has been reaped, and always before Linux 6.15.
+pub fn exit_status(pidfd: impl AsFd) -> nix::Result<Option<ExitStatus>> {
+    // SAFETY: the structure holds only integers.
+    let mut info: libc::pidfd_info = unsafe { std::mem::zeroed() };
+    info.mask = libc::PIDFD_INFO_EXIT.into();
+    // SAFETY: the request number carries the size of `info`, and the kernel writes no more.
+    Errno::result(unsafe {
+        libc::ioctl(pidfd.as_fd().as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut info)
+    })?;
+    Ok((info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0)
+        .then(|| ExitStatus::from_raw(info.exit_code)))
+}
+
+/// Whether [`exit_status`] can ever have an answer. There is no way to ask without a dead process.
+pub fn reports_exit() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map_while(|digits| digits.parse::<u32>().ok());
+    (numbers.next(), numbers.next()) >= (Some(6), Some(15))
+}

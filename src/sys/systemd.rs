@@ -1,0 +1,68 @@
+//! systemd's file descriptor store, which keeps the mount alive between two daemons.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+
+/// The descriptors that an earlier daemon stored, by name. Empty when called again.
+pub fn stored() -> HashMap<String, OwnedFd> {
+    static TAKEN: AtomicBool = AtomicBool::new(false);
+    if TAKEN.swap(true, Ordering::Relaxed) {
+        return HashMap::new();
+    }
+    let passed = sd_notify::listen_fds_with_names(false).into_iter().flatten();
+    // SAFETY: systemd passed these to this very process, and they are taken only once.
+    passed.map(|(fd, name)| (name, unsafe { OwnedFd::from_raw_fd(fd) })).collect()
+}
+
+/// Whether systemd is listening, and so can keep descriptors.
+pub fn is_supervising() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// How often to prove to the watchdog that all is well, if there is one.
+pub fn watchdog_period() -> Option<Duration> {
+    let mut microseconds = 0;
+    sd_notify::watchdog_enabled(false, &mut microseconds)
+        .then(|| Duration::from_micros(microseconds) / 4)
+}
+
+#[derive(Clone, Copy)]
+pub enum Keep {
+    UntilHangUp,
+    Always,
+}
+
+pub fn store(name: &str, fd: BorrowedFd, keep: Keep) -> io::Result<()> {
+    let poll = match keep {
+        Keep::UntilHangUp => "FDPOLL=1",
+        Keep::Always => "FDPOLL=0",
+    };
+    sd_notify::notify_with_fds(
+        false,
+        &[NotifyState::FdStore, NotifyState::FdName(name), NotifyState::Custom(poll)],
+        &[fd],
+    )
+}
+
+pub fn discard(name: &str) {
+    tell(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)]);
+}
+
+/// Does nothing without systemd.
+pub fn tell(state: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(false, state) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// Whether standard error is the stream that systemd connected to the journal.
+pub fn is_stderr_the_journal() -> bool {
+    let stream =
+        nix::sys::stat::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}

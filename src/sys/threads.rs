@@ -1,0 +1,34 @@
+//! Our own threads.
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+/// Makes each thread whose name starts with `prefix` begin its blocking system call anew, so that
+/// it notices a descriptor which has been replaced under it.
+pub fn restart_system_calls(prefix: &str) -> std::io::Result<()> {
+    extern "C" fn nothing(_: libc::c_int) {}
+    const SIGNAL: Signal = Signal::SIGURG;
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler does nothing, so it is safe wherever it runs.
+    unsafe { sigaction(SIGNAL, &action) }?;
+    for task in std::fs::read_dir("/proc/self/task")?.flatten() {
+        let named = std::fs::read_to_string(task.path().join("comm"))
+            .is_ok_and(|name| name.starts_with(prefix));
+        if let Some(id) = task
+            .file_name()
+            .to_str()
+            .and_then(|id| id.parse::<libc::pid_t>().ok())
+            .filter(|_| named)
+        {
+            // SAFETY: the call takes three integers, and reaches only our own threads.
+            unsafe {
+                libc::syscall(libc::SYS_tgkill, std::process::id(), id, SIGNAL as libc::c_int)
+            };
+        }
+    }
+    Ok(())
+}
+
+/// Starts a thread that nothing joins.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
+}
