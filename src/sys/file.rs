@@ -139,7 +139,7 @@ pub fn magic_link(fd: impl AsFd) -> PathBuf {
 
 /// Opens the inode behind `fd` for real. The caller has checked that it is a file or a directory.
 pub fn reopen(fd: impl AsFd, flags: OFlag) -> Result<File> {
-    nix::fcntl::open(&magic_link(fd), flags | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())
+    nix::fcntl::open(&magic_link(&fd), flags | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())
         .map(File::from)
 }
 
