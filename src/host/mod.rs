@@ -6,3 +6,4 @@ pub mod health;
 pub mod holders;
 pub mod install;
 pub mod platform;
+pub mod standpoint;

@@ -16,6 +16,9 @@ macro_rules! codes {
         }
 
         impl $name {
+            /// All that this release knows.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
             pub fn as_str(&self) -> &str {
                 match self {
                     $(Self::$variant => $code,)*

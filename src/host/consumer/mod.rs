@@ -7,6 +7,7 @@ mod claim;
 mod root;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,10 +17,10 @@ use claim::Claim;
 pub use claim::Role;
 pub use root::Root;
 
-use super::health::{self, Health};
+use super::health::{self, Checkup, Health};
 use super::holders::table::{is_orphan, rebase, source_of};
 use super::holders::{self, Hold, Place, Table};
-use crate::daemon::registry::{self, Entry};
+use crate::daemon::registry;
 use crate::inspect::Process;
 use crate::model::{Context, Credentials, Device, Error, Pid, Result, Text, Uid};
 use crate::sys::confine;
@@ -27,6 +28,9 @@ use crate::sys::mountinfo::{EXECFS_ROOT, Mount};
 
 /// For reading one process's configuration, which may be on a stalled mount.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The range in which `useradd` makes accounts for people.
+const LOGIN_UIDS: RangeInclusive<u32> = 1000..=60000;
 
 /// How a report names a consumer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,8 +124,9 @@ pub fn supposed(credentials: Credentials, directory: &Path) -> Result<Consumer> 
     let claim =
         Claim { program, role: Role::Other, directory: directory.into(), is_supervisor: false };
     let mut consumer = Consumer::new(Pid(std::process::id()), &claim, &Table::own()?)?;
+    consumer.is_doubtful = false;
     consumer.label = Label { pid: None, uid: credentials.uid, ..consumer.label };
-    consumer.root.credentials = credentials;
+    consumer.root.standpoint.credentials = credentials;
     Ok(consumer)
 }
 
@@ -129,7 +134,8 @@ impl Consumer {
     fn new(pid: Pid, claim: &Claim, host: &Table) -> Result<Self> {
         let action = format!("examine process {pid}");
         let process = Process::open(pid).cannot(&action)?;
-        let root = Root::of(&process).cannot(&action)?;
+        let root = Root::of(&process).cannot(&action);
+        let root = root.map_err(|error| error.next("run this as root, while the process runs"))?;
         let table = Table::of(&process).cannot(&action)?;
         let resolved = confine::within(PATIENCE, || Text::new(root.resolve(&claim.directory)));
         let directory = resolved
@@ -144,11 +150,11 @@ impl Consumer {
             // A chroot hides the mount that it is on.
             None => is_on_host.then(|| Sight::Bare(root.unchrooted(&directory))),
         };
-        let uid = root.credentials.uid;
+        let uid = root.standpoint.credentials.uid;
         Ok(Self {
             label: Label { name: Text::new(&claim.program), pid: Some(pid), uid },
             role: claim.role,
-            is_doubtful: is_on_host && uid != Uid::ROOT && holders::service(&process).is_none(),
+            is_doubtful: is_on_host && LOGIN_UIDS.contains(&uid.0),
             sight: sight.unwrap_or(Sight::Private),
             process,
             root,
@@ -165,45 +171,46 @@ impl Consumer {
         }
     }
 
-    /// The real directory, so that a mount and its source count as one.
-    pub fn source(&self, entries: &[Entry]) -> Option<PathBuf> {
-        self.host_directory().map(|dir| source_behind(dir, entries))
+    /// The host's name for something in its directory, or its own if the host has none.
+    pub fn on_host(&self, relative: impl AsRef<Path>) -> PathBuf {
+        self.host_directory().unwrap_or(&self.directory).join(relative).iter().collect()
     }
 
-    /// How it stands to the mount of `entry`, whose health is `health`, if that concerns it at all.
-    pub fn hold(&self, entry: &Entry, health: Health) -> Option<Hold> {
+    /// The real directory, so that a mount and its source count as one.
+    pub fn source(&self) -> Option<PathBuf> {
+        self.host_directory().map(source_behind)
+    }
+
+    /// How it stands to `mount`, if that concerns it at all. `all` is the whole survey.
+    pub fn hold(&self, mount: &Checkup, all: &[Checkup]) -> Option<Hold> {
         match &self.sight {
-            Sight::Execfs { device, .. } if *device == entry.device && health == Health::Dead => {
-                Some(Hold::Dead)
-            }
             Sight::Execfs { device, source } => {
-                let is_this = *device == entry.device;
-                let is_recorded = || registry::all().iter().any(|other| other.device == *device);
-                if is_this && health != Health::Unmounted {
-                    Some(Hold::Attached)
-                } else if is_this || source.starts_with(&entry.source) && !is_recorded() {
-                    Some(match self.health() {
-                        Ok(Health::Dead) => Hold::Dead,
-                        _ if is_this => Hold::Attached,
-                        _ => Hold::Bypassing,
-                    })
-                } else {
-                    None
-                }
+                let is_this = mount.device == Some(*device);
+                let is_earlier = source.starts_with(&mount.source)
+                    && all.iter().all(|other| other.device != Some(*device));
+                (is_this || is_earlier).then(|| match self.health(all) {
+                    Some(Health::Dead) => Hold::Dead,
+                    _ if is_this => Hold::Attached,
+                    _ => Hold::Bypassing,
+                })
             }
             // Root needs no grant, so a kubelet is meant to read the source of a separate mount.
-            Sight::Bare(path) => (path.starts_with(&entry.mountpoint)
-                || path.starts_with(&entry.source) && self.label.uid != Uid::ROOT)
+            Sight::Bare(path) => (path.starts_with(&mount.mountpoint)
+                || path.starts_with(&mount.source) && self.label.uid != Uid::ROOT)
                 .then_some(Hold::Bypassing),
             Sight::Removed | Sight::Private => None,
         }
     }
 
-    /// That of the mount that it has, even if the host no longer has it.
-    pub fn health(&self) -> Result<Health> {
-        let point = self.mount.as_ref().map_or(&self.directory, |mount| &mount.point);
-        let root = PathBuf::from(format!("/proc/{}/root", self.process.id));
-        health::ask(&root.join(point.strip_prefix("/").unwrap_or(point)))
+    /// That of the execfs mount that it has, even if the host no longer has it.
+    pub fn health(&self, all: &[Checkup]) -> Option<Health> {
+        let mount = self.mount.as_ref().filter(|mount| mount.is_execfs())?;
+        let surveyed = all.iter().find(|checkup| checkup.device == Some(mount.device));
+        let known = surveyed.map(|checkup| checkup.health);
+        known.filter(|&health| health != Health::Unmounted).or_else(|| {
+            let root = PathBuf::from(format!("/proc/{}/root", self.process.id));
+            health::ask(&rebase(&mount.point, Path::new("/"), &root)?).ok()
+        })
     }
 
     /// The command that restarts it, unless it is only supposed.
@@ -212,8 +219,9 @@ impl Consumer {
     }
 }
 
-/// `dir`, or what is shown there if it is on one of these mounts.
-pub fn source_behind(dir: &Path, entries: &[Entry]) -> PathBuf {
+/// `dir`, or what is shown there if it is on an execfs mount.
+pub fn source_behind(dir: &Path) -> PathBuf {
+    let entries = registry::all();
     let mut sources = entries.iter().filter_map(|e| rebase(dir, &e.mountpoint, &e.source));
     sources.next().unwrap_or_else(|| dir.to_owned())
 }
@@ -234,7 +242,7 @@ fn sight(mount: &Mount, directory: &Path, host: &Table) -> Option<Sight> {
 /// Where `process` has the host's `directory`, or else the same path.
 fn path_in(process: &Process, directory: &Path, host: &Table) -> PathBuf {
     let entries = registry::all();
-    let source = source_behind(directory, &entries);
+    let source = source_behind(directory);
     let mut names: Vec<_> =
         entries.iter().filter_map(|e| rebase(&source, &e.source, &e.mountpoint)).collect();
     names.push(source.clone());

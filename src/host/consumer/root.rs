@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::claim::Files;
+use crate::host::standpoint::Standpoint;
 use crate::inspect::Process;
-use crate::model::{Credentials, FileKind, Perms, Protection};
+use crate::model::{FileKind, Perms, Protection};
 use crate::policy::verdict;
 use crate::sys::file;
 
 const LARGEST_CONFIGURATION: u64 = 1 << 20;
 
 pub struct Root {
-    pub fd: OwnedFd,
-    pub credentials: Credentials,
+    pub standpoint: Standpoint,
     /// Where the root is in its mount namespace: `/`, except after a chroot.
     top: PathBuf,
     cwd: PathBuf,
@@ -28,8 +28,7 @@ impl Root {
         let top = process.read_link("root")?.as_path().to_owned();
         let cwd = process.read_link("cwd")?;
         Ok(Self {
-            fd: process.follow("root")?,
-            credentials: process.identity()?.credentials,
+            standpoint: Standpoint::of(process)?,
             cwd: Path::new("/").join(cwd.as_path().strip_prefix(&top).unwrap_or("".as_ref())),
             top,
         })
@@ -48,7 +47,7 @@ impl Root {
         let how = OpenHow::new()
             .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        openat2(&self.fd, &self.absolute(path), how)
+        openat2(&self.standpoint.root, &self.absolute(path), how)
     }
 
     pub fn protection(&self, path: &Path) -> nix::Result<Protection> {
@@ -57,14 +56,14 @@ impl Root {
     }
 
     pub fn allows(&self, inode: &Protection, want: Perms) -> bool {
-        verdict::check(inode, &self.credentials, want).allowed
+        verdict::check(inode, &self.standpoint.credentials, want).allowed
     }
 
     /// `path` as mountinfo would spell it: with no symlink in the part of it that exists.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         let path = self.absolute(path);
         let through = |ancestor: &Path| {
-            let real = fs::read_link(file::magic_link(self.locate(ancestor).ok()?)).ok()?;
+            let real = fs::read_link(file::magic_link(&self.locate(ancestor).ok()?)).ok()?;
             let real = real.strip_prefix(&self.top).ok()?;
             let is_deleted = real.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
             let rest = path.strip_prefix(ancestor).ok().filter(|_| !is_deleted)?;
@@ -87,7 +86,7 @@ impl Root {
 
 impl Files for Root {
     fn read(&self, path: &Path) -> Option<String> {
-        let file = file::reopen(self.readable(path, FileKind::Regular)?, OFlag::O_RDONLY).ok()?;
+        let file = file::reopen(&self.readable(path, FileKind::Regular)?, OFlag::O_RDONLY).ok()?;
         io::read_to_string(file.take(LARGEST_CONFIGURATION)).ok()
     }
 

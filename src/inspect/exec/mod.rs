@@ -94,6 +94,8 @@ pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Diagnosis {
 /// A whole exec, worked out from its path.
 pub struct Trace {
     pub diagnosis: Diagnosis,
+    /// What the diagnosis puts into words, unless all is well.
+    pub fault: Option<Box<Fault>>,
     /// In order, the mount-relative path of every symlink read and every file opened on a served
     /// mount, and of the node there at which the exec fails, if it does.
     pub on_mount: Vec<PathBuf>,

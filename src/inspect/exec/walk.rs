@@ -56,11 +56,12 @@ impl<'a> Walker<'a> {
     }
 
     pub fn conclude(self, end: Result<()>) -> Trace {
-        let diagnosis = match end {
+        let diagnosis = match &end {
             Ok(()) => Diagnosis::ok(self.grant),
             Err(fault) => fault.diagnosis(self.grant),
         };
-        Trace { diagnosis, on_mount: self.on_mount, steps: self.steps.unwrap_or_default() }
+        let steps = self.steps.unwrap_or_default();
+        Trace { diagnosis, fault: end.err(), on_mount: self.on_mount, steps }
     }
 
     /// Opens `path` as execve does.

@@ -1,0 +1,70 @@
+//! Who is supposed to make an exec, and from where.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::daemon::remote::Remote;
+use crate::inspect::exec::Scene;
+use crate::inspect::{Process, Served};
+use crate::model::{Credentials, Device};
+use crate::sys::mountinfo::{self, Mount};
+use crate::sys::{confine, file};
+
+/// How long a look may take, on top of the wait for each daemon.
+const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE_PER_DAEMON: Duration = Duration::from_secs(2);
+
+pub struct Standpoint {
+    pub credentials: Credentials,
+    pub root: OwnedFd,
+    cwd: Option<OwnedFd>,
+    mounts: Vec<Mount>,
+}
+
+impl Standpoint {
+    pub fn here(credentials: Credentials) -> io::Result<Self> {
+        // Through /proc, since to open "." would be a request to a mount that may be stalled.
+        let cwd = file::locate(Path::new("/proc/self/cwd")).ok();
+        let root = file::locate(Path::new("/"))?;
+        Ok(Self { credentials, root, cwd, mounts: mountinfo::own()? })
+    }
+
+    pub fn of(process: &Process) -> io::Result<Self> {
+        Ok(Self {
+            credentials: process.identity()?.credentials,
+            root: process.follow("root")?,
+            cwd: process.follow("cwd").ok(),
+            mounts: process.mounts()?,
+        })
+    }
+
+    /// Calls `look`, with what `exec::trace_among` needs, in a child process. The answer is `None`
+    /// if the child had to be left behind on a stalled mount.
+    pub fn examine<T: Serialize + DeserializeOwned>(
+        &self,
+        look: impl FnOnce(&Scene, &[Mount]) -> T,
+    ) -> io::Result<Option<T>> {
+        let execfs = self.mounts.iter().filter(|mount| mount.is_execfs());
+        let mut devices: Vec<Device> = execfs.map(|mount| mount.device).collect();
+        devices.sort_unstable();
+        devices.dedup();
+        confine::within(PATIENCE + PATIENCE_PER_DAEMON * devices.len() as u32, || {
+            // A mount whose daemon cannot be asked is walked as its callers walk it.
+            let remotes: Vec<_> =
+                devices.iter().filter_map(|&device| Remote::connect(device).ok()).collect();
+            let served: Vec<_> = remotes.iter().map(|remote| remote as &dyn Served).collect();
+            let scene = Scene {
+                credentials: &self.credentials,
+                root: self.root.as_fd(),
+                cwd: self.cwd.as_ref().map(AsFd::as_fd),
+                served: &served,
+            };
+            look(&scene, &self.mounts)
+        })
+    }
+}
