@@ -34,7 +34,8 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Returns once the controller manager has probed every driver.
+    /// Returns once the controller manager is ready. Version 1.34 has then probed every driver,
+    /// while 1.18 waits for the first volume.
     pub fn start(plugin_directory: impl AsRef<Path>) -> Self {
         let mut script = Command::new(e2e("control-plane"))
             .arg(scratch(plugin_directory))

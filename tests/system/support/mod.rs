@@ -1,5 +1,6 @@
 //! What the tests share: files, users, commands and a running daemon.
 
+pub mod consumer;
 pub mod kubernetes;
 mod mount;
 

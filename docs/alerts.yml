@@ -1,0 +1,61 @@
+# Example Prometheus rules for the metrics of `execfs status --prometheus`: see monitoring.md.
+groups:
+  - name: execfs
+    rules:
+      - alert: ExecfsDown
+        expr: execfs_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An execfs mount is dead, stalled or gone. Run `execfs status` on the host.
+
+      - alert: ExecfsConsumerDetached
+        expr: execfs_consumers{hold!="attached"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A consumer does not have the live mount. Run `execfs doctor` on the host.
+
+      # A probe that fails when the controller manager starts is never repeated, so one is enough.
+      # Left out are the causes that an install in progress gives.
+      - alert: ExecfsDriverCannotRun
+        expr: >-
+          increase(execfs_exec_causes_total{
+            cause!~"ok|unknown|missing-file|missing-directory|busy|not-executable|bad-format|truncated"
+          }[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A driver could not run. Run `execfs log --summary` on the host.
+
+      # One burst of failures stays in the window for 5 minutes, which is less than `for`.
+      - alert: ExecfsDriverKeepsFailing
+        expr: increase(execfs_exec_causes_total{cause!~"ok|unknown"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Execs have been failing for ten minutes. Run `execfs log --summary` on the host.
+
+      - alert: ExecfsRestarting
+        expr: increase(execfs_takeovers_total[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon keeps being replaced. Run `journalctl -u 'execfs@*'` on the host.
+
+      - alert: ExecfsPolicyNotLoaded
+        expr: execfs_config_valid == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The policy on disk is not the one in force. Run `execfs check` on it.
+
+      - alert: ExecfsLogIncomplete
+        expr: increase(execfs_lost_records_total[15m]) > 0 or execfs_log_writable == 0
+        labels: {severity: warning}
+        annotations:
+          summary: The exec log is losing records. Run `execfs status` on the host.
+
+      - alert: ExecfsMetricsStale
+        expr: time() - node_textfile_mtime_seconds{file=~"(.*/)?execfs.prom"} > 300
+        labels: {severity: warning}
+        annotations:
+          summary: The metrics are out of date. Run `systemctl status execfs-metrics` on the host.

@@ -1,0 +1,158 @@
+//! The status, for a terminal.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use jiff::Timestamp;
+
+use super::Report;
+use crate::audit::log::Counters;
+use crate::audit::record::{Event, Line};
+use crate::cli::output::{Style, paint};
+use crate::daemon::control::Status;
+use crate::host::health::{Feature, Health};
+use crate::host::holders::Hold;
+use crate::model::acl::Principal;
+use crate::model::{Outcome, Text};
+use crate::policy::{Access, Grant};
+
+/// Lines with a heading, which is not repeated.
+#[derive(Default)]
+struct Rows(Vec<(&'static str, String)>);
+
+pub(super) fn write(out: &mut dyn Write, reports: &[Report]) -> io::Result<()> {
+    for (number, report) in reports.iter().enumerate() {
+        if number > 0 {
+            writeln!(out)?;
+        }
+        let point = paint(Style::Heading, Text::new(&report.mount.mountpoint));
+        let health = report.mount.health;
+        let style = if health == Health::Serving { Style::Good } else { Style::Bad };
+        writeln!(out, "{point}: {}", paint(style, health))?;
+        let mut last = "";
+        for (heading, value) in Rows::of(report).0 {
+            writeln!(out, "  {:14}{value}", if heading == last { "" } else { heading })?;
+            last = heading;
+        }
+    }
+    Ok(())
+}
+
+impl Rows {
+    fn add(&mut self, heading: &'static str, value: impl Display) {
+        self.0.push((heading, value.to_string()));
+    }
+
+    fn of(report: &Report) -> Self {
+        let (mut rows, mount) = (Self::default(), report.mount);
+        if mount.health != Health::Serving {
+            rows.add("problem", mount.consequence());
+            mount.revival().iter().for_each(|command| rows.add("next", command));
+        }
+        let layout = if mount.source == mount.mountpoint { " (in place)" } else { "" };
+        rows.add("source", format_args!("{}{layout}", Text::new(&mount.source)));
+        mount.unit.iter().for_each(|unit| rows.add("unit", Text::new(unit)));
+        mount.entry.iter().for_each(|entry| rows.add("log", Text::new(&entry.log)));
+        match &mount.daemon {
+            Some(Ok(status)) => rows.add_daemon(report, status),
+            Some(Err(error)) => rows.add("daemon", error),
+            None => {}
+        }
+        for (consumer, hold) in &report.consumers {
+            let (style, words) = match hold {
+                Hold::Attached => (Style::Good, "attached"),
+                Hold::Bypassing => (Style::Bad, "bypassing the mount; see `execfs doctor`"),
+                Hold::Dead => (Style::Bad, "holding a dead mount; see `execfs doctor`"),
+            };
+            rows.add("consumers", format_args!("{}: {}", consumer.label, paint(style, words)));
+        }
+        if report.consumers.is_empty() && mount.status().is_some() {
+            rows.add("consumers", "no kubelet or controller manager reads it");
+        }
+        rows
+    }
+
+    fn add_daemon(&mut self, report: &Report, status: &Status) {
+        let Status { version, pid, takeovers, counters, .. } = status;
+        if let Some(error) = &counters.write_error {
+            self.add("log", paint(Style::Bad, format_args!("cannot be written: {error}")));
+        }
+        self.add("uptime", age(status.mounted));
+        self.add("daemon", format!("pid {pid}, version {version}, up {}", age(status.started)));
+        self.add("takeovers", takeovers);
+
+        let file = report.mount.entry.as_ref().and_then(|entry| entry.config_file.as_ref());
+        let origin = file.map_or(Text::new("the command line"), Text::new);
+        let none = if status.config.grants.is_empty() { "no grant, " } else { "" };
+        self.add("policy", format_args!("{none}from {origin}"));
+        status.config.grants.iter().for_each(|it| self.add("policy", grant(it)));
+        if let Some(error) = status.config_error.as_ref().and_then(|error| error.lines().next()) {
+            self.add("policy", paint(Style::Warning, format!("the file is not in force: {error}")));
+        }
+
+        self.add("passthrough", if status.features.passthrough { "on" } else { "off" });
+        for feature in report.missing_features() {
+            self.add("missing", format_args!("{}: {}", feature.name, feature.cost));
+            self.add("missing", format_args!("  (needs {})", needs(feature)));
+        }
+        self.add("execs", execs(counters));
+        self.add("last failure", counters.last_failure.as_ref().map_or("none".into(), failure));
+        self.add("lost records", counters.lost);
+    }
+}
+
+fn needs(feature: &Feature) -> String {
+    let kernel = feature.since.map(|(major, minor)| format!("Linux {major}.{minor}"));
+    kernel.as_deref().into_iter().chain(feature.needs).collect::<Vec<_>>().join(", ")
+}
+
+fn grant(grant: &Grant) -> String {
+    let who = |principal| match principal {
+        Principal::User(uid) => format!("uid {uid}"),
+        Principal::Group(gid) => format!("gid {gid}"),
+    };
+    let who: Vec<_> = grant.principals().map(who).collect();
+    let verb = if grant.access == Access::Execute { "execute" } else { "read" };
+    let paths: Vec<_> = grant.paths.iter().map(ToString::to_string).collect();
+    let (name, paths) = (Text::new(&grant.name), Text::new(paths.join(", ")));
+    format!("{name}: {} may {verb} {paths}", who.join(", "))
+}
+
+fn execs(counters: &Counters) -> String {
+    if counters.outcomes.is_empty() {
+        return "none yet, which is no fault: a standby runs no driver".into();
+    }
+    let count = |outcome| counters.outcomes.get(&outcome).copied().unwrap_or_default();
+    let [started, failed, unknown] =
+        [Outcome::Started, Outcome::Failed, Outcome::Unknown].map(count);
+    let badly = match counters.failed_exits {
+        0 => String::new(),
+        count => format!(" ({count} ended badly)"),
+    };
+    format!("{started} started{badly}, {failed} failed, {unknown} unknown")
+}
+
+fn failure(line: &Line) -> String {
+    let what = match &line.event {
+        Event::Exec(exec) => {
+            format!("{} as uid {}: {}", exec.path, exec.caller.uid, exec.diagnosis.cause)
+        }
+        Event::Exit(exit) => match (&exit.signal, exit.status) {
+            (Some(signal), _) => format!("{} was killed by {signal}", exit.path),
+            (None, status) => format!("{} exited with {}", exit.path, status.unwrap_or_default()),
+        },
+        _ => "see `execfs log --failed`".into(),
+    };
+    format!("{} ago: {what}", age(line.time))
+}
+
+/// In its two largest units.
+fn age(since: Timestamp) -> String {
+    let seconds = Timestamp::now().duration_since(since).as_secs().max(0);
+    match (seconds / 86_400, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60) {
+        (0, 0, 0, seconds) => format!("{seconds}s"),
+        (0, 0, minutes, seconds) => format!("{minutes}m {seconds}s"),
+        (0, hours, minutes, _) => format!("{hours}h {minutes}m"),
+        (days, hours, ..) => format!("{days}d {hours}h"),
+    }
+}
