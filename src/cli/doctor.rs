@@ -1,12 +1,121 @@
 //! `execfs doctor`.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use crate::model::{Error, Result};
+use serde_json::{Value, json};
 
+use super::output::{self, Style, paint};
+use crate::daemon::registry;
+use crate::host::doctor::{self, Checklist, Finding, Request, Severity};
+use crate::model::{Pid, Result};
+
+/// Find out why a driver does not run
+///
+/// Finds the kubelet and the controller manager, judges every driver as each of them sees it, and
+/// checks the host and any mount. It needs no mount, changes nothing, and runs no driver unless
+/// --probe is given.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  execfs doctor
+  execfs doctor /var/lib/kubelet/volumeplugins --json
+  execfs doctor --pid $(pidof kube-controller-manager) --probe
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::failed("`doctor` is not available yet"))
+Exit status: 0 healthy, warnings included, 1 a fault was found, 2 bad usage.")]
+pub struct Args {
+    /// The plugin directory, as the host names it [default: those that the consumers read]
+    dir: Option<PathBuf>,
+
+    /// Take this process for the consumer, whatever it is called
+    #[arg(long)]
+    pid: Option<Pid>,
+
+    /// Run each driver's `init` as that process, and check the reply as Kubernetes does
+    #[arg(long, requires = "pid")]
+    probe: bool,
+
+    /// How long --probe waits for each driver
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, requires = "probe")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=3600))]
+    timeout: u64,
+
+    /// Print the findings as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if !nix::unistd::geteuid().is_root() {
+        output::warn("only root sees other users' processes and every file; run this through sudo");
+    }
+    let list = doctor::examine(&Request {
+        directory: args.dir.as_deref().map(registry::resolve),
+        pid: args.pid,
+        probe: args.probe.then_some(Duration::from_secs(args.timeout)),
+    })?;
+    if args.json {
+        output::json(
+            &json!({ "findings": list.findings.iter().map(to_json).collect::<Vec<_>>() }),
+        )?;
+    } else {
+        output::print(|out| write(out, &list))?;
+    }
+    Ok(output::exit_status(list.findings.iter().all(|it| it.severity == Severity::Warning)))
+}
+
+fn to_json(finding: &Finding) -> Value {
+    json!({
+        "severity": finding.severity,
+        "cause": finding.code,
+        "path": finding.path,
+        "consumer": finding.consumer,
+        "detail": finding.detail,
+        "remedy": finding.remedy.to_string(),
+        "commands": finding.remedy.commands,
+    })
+}
+
+fn write(out: &mut dyn Write, list: &Checklist) -> io::Result<()> {
+    let gist = |finding: &Finding| Finding { consumer: None, ..finding.clone() };
+    let groups: Vec<_> = list.findings.chunk_by(|a, b| gist(a) == gist(b)).collect();
+    let mut remedy_above = None;
+    for group in &groups {
+        let Some(Finding { severity, code, path, detail, remedy, .. }) = group.first() else {
+            continue;
+        };
+        let mark = match severity {
+            Severity::Fault => paint(Style::Bad, "FAULT  "),
+            Severity::Warning => paint(Style::Warning, "warning"),
+        };
+        let path = path.as_ref().map(|path| format!("  {path}")).unwrap_or_default();
+        writeln!(out, "{mark}  {}{path}", paint(Style::Heading, code))?;
+        for consumer in group.iter().filter_map(|finding| finding.consumer.as_ref()) {
+            writeln!(out, "         for {consumer}")?;
+        }
+        writeln!(out, "         {detail}")?;
+        if remedy_above.replace(remedy) == Some(remedy) {
+            writeln!(out, "         The remedy above cures this too.")?;
+        } else {
+            writeln!(out, "         {}", remedy.advice)?;
+            remedy.commands.iter().try_for_each(|it| writeln!(out, "           {it}"))?;
+        }
+        writeln!(out)?;
+    }
+    for passed in &list.passed {
+        writeln!(out, "{}  {passed}", paint(Style::Good, "ok     "))?;
+    }
+    list.notes.iter().try_for_each(|note| writeln!(out, "note     {note}"))?;
+
+    let count = |severity, noun: &str| match groups
+        .iter()
+        .filter(|it| it.iter().all(|it| it.severity == severity))
+        .count()
+    {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    };
+    writeln!(out, "\n{}, {}", count(Severity::Fault, "fault"), count(Severity::Warning, "warning"))
 }

@@ -92,6 +92,7 @@ fn detect_in(root: &Path) -> Option<&'static Platform> {
 }
 
 /// Every unit that starts a consumer on some platform. execfs's own unit comes before them all.
+#[cfg(test)]
 pub fn services() -> impl Iterator<Item = &'static str> {
     let all = PLATFORMS.iter().flat_map(|platform| platform.services).copied();
     all.collect::<std::collections::BTreeSet<_>>().into_iter()

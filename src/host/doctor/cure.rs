@@ -1,0 +1,82 @@
+//! The steps from how a consumer stands now to its having a grant.
+
+use std::path::Path;
+
+use super::finding::{Remedy, word};
+use crate::host::consumer::Consumer;
+use crate::host::health::{Checkup, Health};
+use crate::host::holders::Hold;
+use crate::model::{Text, Uid};
+use crate::policy::{Access, Grant, Pattern, config};
+
+/// How to let `consumer` run these files, or every driver. The paths are the host's.
+pub fn admit(consumer: &Consumer, mounts: &[Checkup], wanted: Option<&[&Path]>) -> Remedy {
+    let Some(directory) = consumer.host_directory() else {
+        return Remedy::new(
+            "No grant reaches into its image: correct the mode there, or give it a hostPath.",
+        );
+    };
+    match mounts.iter().find_map(|mount| Some((mount, consumer.hold(mount, mounts)?))) {
+        Some((mount, Hold::Attached)) => add_grant(consumer.label.uid, mount, wanted),
+        Some((mount, _)) => attach(consumer, mount),
+        None => install(consumer, directory, mounts.len()),
+    }
+}
+
+/// How to give `consumer` a mount that it does not have.
+pub fn attach(consumer: &Consumer, mount: &Checkup) -> Remedy {
+    let reads_source = consumer.host_directory().is_some_and(|dir| dir.starts_with(&mount.source))
+        && consumer.mount.as_ref().is_none_or(|it| !it.is_execfs());
+    if reads_source && mount.mountpoint != mount.source {
+        let point = word(&mount.mountpoint);
+        return Remedy::new(format!("Change its hostPath, or its flag, to {point}."));
+    }
+    if mount.health == Health::Serving {
+        Remedy::new("Restart it, so that it binds the live mount.").run(consumer.restart())
+    } else {
+        let advice = "Bring the mount back, and then restart the consumer so that it binds it.";
+        Remedy::new(advice).run(mount.revival()).run(consumer.restart())
+    }
+}
+
+fn install(consumer: &Consumer, directory: &Path, others: usize) -> Remedy {
+    let mut options = format!("{} --allow {}", word(directory), consumer.label.uid);
+    if others > 0 {
+        options += &format!(" --name plugins{}", others + 1);
+    }
+    let serve = match sd_notify::booted() {
+        Ok(true) => format!("execfs install {options}"),
+        _ => format!("execfs mount {options} &"),
+    };
+    let advice = match consumer.label.pid {
+        Some(_) => "Serve the directory with a grant, and restart the consumer once.",
+        None => "Serve the directory with a grant.",
+    };
+    Remedy::new(advice).run([serve]).run(consumer.restart())
+}
+
+fn add_grant(uid: Uid, mount: &Checkup, wanted: Option<&[&Path]>) -> Remedy {
+    let Some(file) = mount.entry.as_ref().and_then(|entry| entry.config_file.as_ref()) else {
+        return Remedy::new(format!(
+            "The mount has no policy file to add a grant to. Start `execfs mount` again with \
+             `--allow {uid}`, and then restart the consumer."
+        ));
+    };
+    let exactly =
+        |path: &&Path| config::exact_path(path.strip_prefix(&mount.source).ok()?.to_str()?).ok();
+    let exact = wanted.and_then(|paths| paths.iter().map(exactly).collect());
+    let in_force = mount.status().map_or(&[][..], |status| &status.config.grants);
+    let mut names = (1..).map(|number| format!("uid-{uid}-{number}"));
+    let grant = Grant {
+        name: names.find(|name| in_force.iter().all(|it| it.name != *name)).unwrap_or_default(),
+        users: vec![uid],
+        groups: Vec::new(),
+        paths: exact.unwrap_or_else(|| Vec::from_iter(Pattern::new("*/*"))),
+        access: Access::Execute,
+    };
+    let lines: Vec<_> = grant.to_toml().lines().map(|line| Text::new(line).shell()).collect();
+    Remedy::new("Add a grant to the policy. The consumer needs no restart.").run([
+        format!(r"printf '%s\n' '' {} >>{}", lines.join(" "), word(file)),
+        format!("execfs reload {}", word(&mount.mountpoint)),
+    ])
+}

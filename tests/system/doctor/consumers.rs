@@ -1,0 +1,134 @@
+//! Finding the consumers.
+
+use super::*;
+use crate::support::consumer::*;
+
+suite! {
+    [Root]
+    a_healthy_host_gets_no_finding,
+    maps_a_containers_directory_to_the_hosts,
+    reads_the_kubelets_configuration_file,
+    reads_the_settings_of_k3s,
+    reads_no_file_that_the_consumer_cannot,
+    follows_a_symlink_to_the_directory,
+    takes_any_process_by_its_pid,
+    judges_for_nobody_when_nothing_runs,
+    says_when_there_is_nothing_to_check,
+    ignores_another_user_namespace,
+    does_not_judge_an_ordinary_users_process,
+    refuses_bad_usage;
+}
+
+fn a_healthy_host_gets_no_finding() {
+    install(0o555);
+    put("source/.hidden", 0o644, "");
+    put("source/nodeagent~uds/uds.conf", 0o600, "");
+    let (kubelet, manager) = (StandIn::kubelet("source"), StandIn::manager("source"));
+    is_healthy();
+    execfs(&["doctor"])
+        .exits(0)
+        .says(&format!("kubelet (pid {}, uid 0) can run {DRIVER}", kubelet.pid()))
+        .says(&format!("{MANAGER} (pid {}, uid 65534) can run {DRIVER}", manager.pid()))
+        .says("0 faults");
+}
+
+fn maps_a_containers_directory_to_the_hosts() {
+    install(0o550);
+    let (_kubelet, manager) = (StandIn::kubelet("source"), StandIn::manager("source"));
+    let [finding] = finds(&[], ["no-permission"]);
+    assert_eq!(finding["path"], absolute(&format!("source/{DRIVER}")));
+    assert_eq!(finding["consumer"]["name"], MANAGER);
+    assert_eq!(finding["consumer"]["pid"].to_string(), manager.pid());
+    mentions(&finding, "remedy", &format!("{} --allow 65534", absolute("source")));
+    execfs(&["doctor"]).exits(1).says("FAULT    no-permission").says("which it has at /plugins");
+}
+
+fn reads_the_kubelets_configuration_file() {
+    install(0o644);
+    put("kubelet.yaml", 0o600, format!("volumePluginDir: {}\n", absolute("source")));
+    let _kubelet = StandIn::on_host(0, "kubelet", &["--config", "kubelet.yaml"]);
+    finds(&[], ["not-executable"]);
+}
+
+fn reads_the_settings_of_k3s() {
+    install(0o644);
+    let directory = absolute("source");
+    put("k3s.yaml", 0o600, format!("kubelet-arg:\n- volume-plugin-dir={directory}\n"));
+    let flag = format!("--kube-controller-manager-arg=flex-volume-plugin-dir={directory}");
+    let _k3s = StandIn::on_host(0, "k3s", &["server", "--config=k3s.yaml", &flag]);
+    hide("/var/lib");
+    sh("mkdir -p /var/lib/rancher/k3s");
+    finds(&[], ["not-executable"]);
+    execfs(&["doctor"]).says("The platform is k3s");
+}
+
+fn reads_no_file_that_the_consumer_cannot() {
+    install(0o555);
+    put("kubelet.yaml", 0o644, format!("volumePluginDir: {}\n", absolute("source")));
+    let _kubelet = StandIn::on_host(NOBODY, "kubelet", &["--config", "kubelet.yaml"]);
+    let is_read = || execfs(&["doctor"]).stdout.contains(&absolute("source"));
+    assert!(is_read());
+    chmod("kubelet.yaml", 0o600);
+    assert!(!is_read());
+}
+
+fn follows_a_symlink_to_the_directory() {
+    install(0o555);
+    sh("ln -s source link");
+    let _kubelet = StandIn::kubelet("link");
+    let _manager = StandIn::manager_after(
+        "mkdir image/real; mount --bind source image/real
+        rmdir image/plugins; ln -s /real image/plugins",
+    );
+    is_healthy();
+}
+
+fn takes_any_process_by_its_pid() {
+    install(0o550);
+    let other = StandIn::contained(&host_path("source"), &setpriv(STRANGER), "other", &[]);
+    let [finding] = finds(&["source", "--pid", &other.pid()], ["no-permission"]);
+    assert_eq!(finding["consumer"]["uid"], STRANGER);
+    execfs(&["doctor", "--pid", &other.pid()]).exits(2).says("execfs doctor DIR --pid");
+}
+
+fn judges_for_nobody_when_nothing_runs() {
+    install(0o550);
+    let [finding] = finds(&["source"], ["no-permission"]);
+    assert_eq!(finding["consumer"]["uid"], NOBODY);
+    assert!(finding["consumer"]["pid"].is_null());
+
+    hide("/var/lib");
+    sh("mkdir /var/lib/kubelet; cp -a source /var/lib/kubelet/volumeplugins");
+    let [finding] = finds(&[], ["no-permission"]);
+    mentions(&finding, "path", "/var/lib/kubelet/volumeplugins");
+}
+
+fn says_when_there_is_nothing_to_check() {
+    hide("/var/lib");
+    hide("/usr/libexec");
+    finds(&[], ["no-consumer?"]);
+}
+
+fn ignores_another_user_namespace() {
+    install(0o555);
+    put("other/a~b/b", 0o644, "");
+    let _kubelet = StandIn::kubelet("source");
+    let flag = format!("--volume-plugin-dir={}", absolute("other"));
+    let _rootless = StandIn::launch(r#"exec unshare --map-root-user "$@""#, "kubelet", &[&flag]);
+    is_healthy();
+}
+
+fn does_not_judge_an_ordinary_users_process() {
+    install(0o550);
+    let _kubelet = StandIn::kubelet("source");
+    let flag = format!("--volume-plugin-dir={}", absolute("source"));
+    let namesake = StandIn::on_host(STRANGER, "kubelet", &[&flag]);
+    let [finding] = finds(&[], ["unverified-consumer?"]);
+    assert!(!finding.to_string().contains("--allow"));
+    finds(&["--pid", &namesake.pid()], ["no-permission"]);
+}
+
+fn refuses_bad_usage() {
+    execfs(&["doctor", "--pid", "4000000"]).exits(2).says("there is no process 4000000");
+    execfs(&["doctor", "--probe"]).exits(2).says("--pid");
+}

@@ -1,0 +1,186 @@
+//! Faults that involve an execfs mount.
+
+use std::os::fd::AsRawFd;
+
+use rustix::fs::inotify;
+use rustix::process::Signal;
+
+use super::*;
+use crate::support::consumer::*;
+
+suite! {
+    [Root]
+    a_served_host_gets_no_finding,
+    a_mount_and_its_source_count_as_one,
+    a_consumer_that_bound_the_directory_too_early,
+    a_consumer_that_reads_the_source,
+    a_consumer_that_watches_the_covered_directory,
+    a_missing_grant,
+    a_dead_mount,
+    a_stalled_mount,
+    a_mount_that_was_unmounted_from_outside,
+    a_policy_that_is_not_in_force,
+    a_log_that_cannot_be_written;
+    [Root, Tool("setfacl")] a_driver_that_an_ordinary_user_can_write;
+}
+
+fn a_served_host_gets_no_finding() {
+    install(0o550);
+    chmod("source/nodeagent~uds", 0o750);
+    let mount = Mount::in_place(&[]);
+    finds(&["source"], []);
+    let (_kubelet, _manager) = (StandIn::kubelet("source"), StandIn::manager("source"));
+    is_healthy();
+    assert_eq!(mount.stop(), [] as [Value; 0]);
+}
+
+fn a_mount_and_its_source_count_as_one() {
+    install(0o550);
+    let _mount = Mount::beside(&[]);
+    finds(&["source"], []);
+    let (_kubelet, _manager) = (StandIn::kubelet("source"), StandIn::manager("mnt"));
+    is_healthy();
+    finds(&["source"], []);
+    finds(&["mnt"], []);
+}
+
+fn a_consumer_that_bound_the_directory_too_early() {
+    install(0o550);
+    let manager = StandIn::manager("source");
+    let _mount = Mount::in_place(&[]);
+    for finding in finds(&[], ["bypassing-mount", "no-permission"]) {
+        mentions(&finding, "remedy", "Restart it");
+    }
+    drop(manager);
+    let _manager = StandIn::manager("source");
+    is_healthy();
+}
+
+fn a_consumer_that_reads_the_source() {
+    install(0o555);
+    let _mount = Mount::beside(&[]);
+    let _manager = StandIn::manager("source");
+    mentions(&finds(&[], ["bypassing-mount"])[0], "remedy", &absolute("mnt"));
+}
+
+fn a_consumer_that_watches_the_covered_directory() {
+    install(0o550);
+    let flag = format!("--flex-volume-plugin-dir={}", absolute("source"));
+    let start = || {
+        let inherited = inotify::init(inotify::CreateFlags::empty()).unwrap();
+        inotify::add_watch(&inherited, "source", inotify::WatchFlags::CREATE).unwrap();
+        let manager = StandIn::on_host(NOBODY, MANAGER, &[&flag]);
+        sh(&format!("grep -q inotify /proc/{}/fdinfo/{}", manager.pid(), inherited.as_raw_fd()));
+        manager
+    };
+    let manager = start();
+    let _mount = Mount::in_place(&[]);
+    finds(&[], ["stale-watch?"]);
+    drop(manager);
+    let _manager = start();
+    is_healthy();
+}
+
+fn a_missing_grant() {
+    let awkward = "source/a\"'[b]*~c d/c d";
+    install(0o550);
+    put(awkward, 0o550, SCRIPT);
+    put("source/nodeagent~uds/helper", 0o550, SCRIPT);
+    chmod("source/nodeagent~uds", 0o750);
+    put("policy.toml", 0o644, "version = 1");
+    let _mount = Mount::in_place(&["--config", "policy.toml"]);
+    let _manager = StandIn::manager("source");
+    let [first, second] = finds(&[], ["no-permission", "no-search"]);
+    assert_eq!(first["remedy"], second["remedy"]);
+    follow(&first, 2);
+    is_healthy();
+    assert_eq!(exec_as(NOBODY, scratch(awkward)), Ok(true));
+    assert!(exec_as(NOBODY, scratch("source/nodeagent~uds/helper")).is_err());
+}
+
+fn a_dead_mount() {
+    install(0o550);
+    let mut mount = Mount::in_place(&[]);
+    let manager = StandIn::manager("source");
+    mount.end(Signal::KILL);
+    let [first, second] = finds(&[], ["dead-mount"; 2]);
+    let of_host = if first["consumer"].is_null() { first } else { second };
+    follow(&of_host, 2);
+    wait_for_mount("source");
+
+    let [finding] = finds(&[], ["dead-mount"]);
+    assert_eq!(finding["consumer"]["name"], MANAGER);
+    drop(manager);
+    let _manager = StandIn::manager("source");
+    is_healthy();
+}
+
+fn a_stalled_mount() {
+    install(0o550);
+    let mount = Mount::in_place(&[]);
+    let (_kubelet, manager) = (StandIn::kubelet("source"), StandIn::manager("source"));
+    mount.signal(Signal::STOP);
+    finds(&[], ["stalled-mount"; 3]);
+    finds(&["source", "--pid", &manager.pid(), "--probe"], ["stalled-mount"; 2]);
+    mount.signal(Signal::CONT);
+    is_healthy();
+}
+
+fn a_mount_that_was_unmounted_from_outside() {
+    install(0o550);
+    let _mount = Mount::in_place(&[]);
+    let _manager = StandIn::manager("source");
+    sh("umount source");
+    finds(&[], ["not-mounted"]);
+}
+
+fn a_policy_that_is_not_in_force() {
+    install(0o555);
+    put("policy.toml", 0o644, "version = 1");
+    let _mount = Mount::in_place(&["--config", "policy.toml"]);
+    put("policy.toml", 0o644, "verison = 1");
+    execfs(&["reload"]).exits(2);
+    let [finding] = finds(&[], ["stale-policy?"]);
+    put("policy.toml", 0o644, "version = 1");
+    follow(&finding, 2);
+    is_healthy();
+}
+
+fn a_log_that_cannot_be_written() {
+    install(0o555);
+    sh("mkdir small; mount -t tmpfs -o size=64k,mode=755 tmpfs small");
+    let mut daemon = Command::new(binary());
+    let mut daemon = daemon.args(["mount", "source", "--log", "small/log"]).spawn().unwrap();
+    wait_for_mount("source");
+    sh("! cat /dev/zero >small/filler");
+    wait_until("the log to fill up", || {
+        exec(scratch("source").join(DRIVER)).unwrap();
+        execfs(&["status"]).stdout.contains("cannot be written")
+    });
+    finds(&[], ["log-unwritable?"]);
+    daemon.kill().unwrap();
+    daemon.wait().unwrap();
+}
+
+fn a_driver_that_an_ordinary_user_can_write() {
+    install(0o550);
+    put("source/nodeagent~uds/not-granted", 0o666, "");
+    let _mount = Mount::beside(&[]);
+    for (plant, path) in [
+        ("chmod o+w", "source/nodeagent~uds/uds"),
+        ("chown 1234", "source/nodeagent~uds/uds"),
+        ("setfacl -m u:1234:w", "source/nodeagent~uds/uds"),
+        ("install -d -m 775 -g 1234", "source/nodeagent~uds"),
+        ("chmod 1777", "source"),
+    ] {
+        is_healthy();
+        sh(&format!("{plant} {path}"));
+        let [finding] = finds(&[], ["writable-driver"]);
+        assert_eq!(finding["path"], absolute(path));
+        follow(&finding, 1);
+    }
+    sh(
+        "chmod g+w source/nodeagent~uds/uds; chgrp 0 source/nodeagent~uds/uds; setfacl -b source/*/uds",
+    );
+    is_healthy();
+}
