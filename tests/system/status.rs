@@ -169,7 +169,7 @@ fn promtool_accepts_the_metrics() {
         page
     };
     check();
-    let mut mount = Mount::start("source", "a \"b\\\nc", &[]);
+    let mut mount = Mount::start("source", "a\"b\x1b", &[]);
     let page = check();
     let rules = fs::read_to_string(e2e("../../docs/alerts.yml")).unwrap();
     let words = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_');

@@ -54,7 +54,7 @@ fn the_unit_and_its_ordering() {
     finds(&[], ["no-unit?"]);
     by_hand.stop();
 
-    sh(&format!("cp {} /usr/local/bin; /usr/local/bin/execfs install source", binary().display()));
+    sh(&format!("{}/execfs install source", home().display()));
     is_healthy();
 
     put("programs/kubelet", 0o755, "#!/bin/sh\nsleep 1000\n");

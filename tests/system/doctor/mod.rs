@@ -8,6 +8,7 @@ mod kubernetes;
 mod mounts;
 
 use std::env;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -70,7 +71,7 @@ pub fn mentions(finding: &Value, key: &str, words: &str) {
 /// left to the test, since it is meant for whatever service or container the tests run in.
 #[track_caller]
 fn follow(finding: &Value, count: usize) {
-    let path = format!("{}:{}", binary().parent().unwrap().display(), env::var("PATH").unwrap());
+    let path = format!("{}:{}", home().display(), env::var("PATH").unwrap());
     for command in &finding["commands"].as_array().unwrap()[..count] {
         let command = command.as_str().unwrap();
         mentions(finding, "remedy", command);
@@ -78,6 +79,15 @@ fn follow(finding: &Value, count: usize) {
         let status = shell.args(["-c", command]).env("PATH", &path).current_dir("/").status();
         assert!(status.unwrap().success(), "{command}");
     }
+}
+
+/// The binary's directory. Under systemd it is a copy, since `install` wants a place of root's.
+fn home() -> PathBuf {
+    if !Path::new("/run/systemd/system").exists() {
+        return binary().parent().unwrap().to_owned();
+    }
+    sh(&format!("install -CD {} /opt/bin/execfs", binary().display()));
+    "/opt/bin".into()
 }
 
 /// Puts a driver with this mode in `source/`.
