@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use super::options::MountOptions;
 use super::output::{self, Style, paint};
-use crate::host::install::{self, Report, Site, Step};
+use crate::host::install::{self, Report, Site};
 use crate::model::Result;
 
 /// Serve DIR under systemd, now and at every boot
@@ -70,8 +70,7 @@ impl Manner {
             _ => outcome,
         };
         let write = |out: &mut dyn Write| -> io::Result<()> {
-            let is_told = |step: &&Step| !step.is_incidental();
-            report.steps.iter().filter(is_told).try_for_each(|step| writeln!(out, "{step}"))?;
+            report.steps.iter().try_for_each(|step| writeln!(out, "{step}"))?;
             report.kept.iter().try_for_each(|path| writeln!(out, "keep    {path}"))?;
             writeln!(out, "{outcome}")?;
             if !report.needs_restart.is_empty() {

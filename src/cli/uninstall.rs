@@ -40,7 +40,8 @@ pub fn run(Args { dir, name, force, manner }: Args) -> Result<ExitCode> {
             "{unit} is uninstalled. It goes on until nothing holds the mount; --force stops it now."
         ),
         Some(unit) => format!("{unit} is uninstalled."),
-        None => "It is not installed.".into(),
+        None if report.changed => "What was left of an earlier install is gone.".into(),
+        None => "There is nothing to uninstall.".into(),
     };
     let why_restart = match report.serving {
         true => "These still hold the mount, and see the bare directory after a restart:",

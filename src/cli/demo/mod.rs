@@ -60,13 +60,16 @@ fn play(stage: &mut Stage) -> Result<()> {
     heading(stage, "2. The controller manager runs as nobody (uid 65534), and is refused.")?;
     attempt(stage, Uid::NOBODY, DRIVER, Some(Errno::EACCES))?;
 
-    heading(stage, "3. With execfs mounted, nobody can run it. Other users still cannot.")?;
+    heading(stage, "3. With execfs mounted, that user can run it. Other users still cannot.")?;
     output::line(format_args!("   # execfs mount {}", stage.plugins().display()))?;
     stage.mount()?;
     attempt(stage, Uid::NOBODY, DRIVER, None)?;
     attempt(stage, STRANGER, DRIVER, Some(Errno::EACCES))?;
 
-    heading(stage, "4. A second driver is there and is permitted, yet the kernel says it is not.")?;
+    heading(
+        stage,
+        "4. A second driver exists and is granted, yet it fails as if it were missing.",
+    )?;
     stage.install(SCRIPT, b"#!/bin/sh\r\necho '{\"status\":\"Success\"}'\r\n")?;
     attempt(stage, Uid::NOBODY, SCRIPT, Some(Errno::ENOENT))?;
 

@@ -20,6 +20,7 @@ pub use site::Site;
 pub use step::Step;
 
 use super::holders::{Holder, Subject};
+use crate::daemon::control;
 use crate::daemon::registry::{self, Entry};
 use crate::model::Text;
 
@@ -50,7 +51,10 @@ impl Report {
 /// The mount that the instance `name` has made.
 fn entry_of(name: &str) -> Option<Entry> {
     let file = std::path::Path::new(site::CONFIG_DIR).join(format!("{name}.toml"));
-    registry::all().into_iter().find(|entry| entry.config_file.as_ref() == Some(&file))
+    let ours =
+        registry::all().into_iter().filter(|entry| entry.config_file.as_ref() == Some(&file));
+    // A crash may have left the record of an earlier mount point.
+    ours.max_by_key(|entry| (control::is_listening(entry.device), entry.is_mounted()))
 }
 
 fn subject(entry: &Entry, is_served: bool) -> Subject<'_> {

@@ -8,7 +8,7 @@ use super::seal::{File, Found};
 use super::site::{Site, TRANSIENT_UNIT, UNIT};
 use super::step::Step;
 use super::{Report, entry_of, subject, systemctl, unit};
-use crate::daemon::registry;
+use crate::daemon::{control, registry};
 use crate::host::health::{self, Health};
 use crate::host::holders::{self, Hold};
 use crate::inspect;
@@ -39,7 +39,10 @@ pub fn uninstall(site: &Site, request: &Request) -> Result<Report> {
         running.extend(report.serving.then(|| name.clone()));
         enabled.remove(name);
         let links = site.links().into_iter().filter(|(instance, _)| instance == name);
-        steps.extend(links.map(|(_, link)| Step::Remove(link)));
+        let links: Vec<_> = links.map(|(_, link)| link).collect();
+        steps.extend(
+            (!links.is_empty()).then(|| Step::Disable { unit: unit::instance(name), links }),
+        );
         remove(File::examine(site.drop_in(name))?, &mut steps, &mut report);
         let policy = Some(site.config(name)).filter(|policy| policy.exists());
         report.kept.extend(policy.map(Text::new));
@@ -90,8 +93,13 @@ fn wind_down(
         if is_running || has_failed() {
             take(site, vec![Step::Stop(unit)], report)?;
         }
-        // A daemon that was given up on has left this behind.
-        entry_of(name).filter(|_| !site.dry_run).inspect(|entry| entry.remove());
+        if !site.dry_run {
+            // A daemon that was given up on has left its record behind.
+            let _lock = registry::lock()?;
+            entry_of(name)
+                .filter(|entry| !control::is_listening(entry.device))
+                .inspect(|entry| entry.remove());
+        }
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::host::health::{self, Health};
 use crate::host::holders::{self, Hold, Subject};
 use crate::host::platform;
 use crate::inspect::{self, Process};
-use crate::model::{Error, FileKind, Result, Text, reason};
+use crate::model::{Error, FileKind, Pid, Result, Text, reason};
 use crate::policy::config::{Config, Flags};
 use crate::sys::file;
 
@@ -160,11 +160,11 @@ impl Plan<'_> {
         needed.extend(self.places(config));
         self.put(File::examine(site.drop_in(&config.name))?, &unit::drop_in(&needed));
 
-        for path in unit::wanted_by().map(|wanter| site.link(wanter, &config.name)) {
-            if !path.is_symlink() {
-                path.parent().inspect(|dir| step::make_directories(&mut self.steps, dir));
-                self.steps.push(Step::Link { path, target: packaged.unwrap_or(UNIT).into() });
-            }
+        let links = unit::wanted_by().map(|wanter| site.link(wanter, &config.name));
+        let links: Vec<_> = links.filter(|link| !link.is_symlink()).collect();
+        if !links.is_empty() {
+            let (unit, target) = (unit::instance(&config.name), packaged.unwrap_or(UNIT).into());
+            self.steps.push(Step::Enable { unit, links, target });
         }
         Ok(())
     }
@@ -203,7 +203,14 @@ impl Plan<'_> {
             return Ok(());
         }
         let is_current = match control::status(entry.device) {
-            Ok(status) => is_in_force(config, &status.config) && !is_replaced(status.pid),
+            Ok(status) => {
+                if config.context != status.config.context {
+                    let warning = format!("the new context needs a stop and a start of {unit}");
+                    self.report.warnings.push(warning);
+                }
+                is_in_force(config, status.config) && !is_replaced(status.pid)
+            }
+            // Whoever asks for a dry run need not be root.
             Err(_) => !nix::unistd::geteuid().is_root(),
         };
         self.steps.extend((units_change || !is_current).then_some(Step::Restart(unit)));
@@ -211,14 +218,14 @@ impl Plan<'_> {
     }
 }
 
-fn is_in_force(config: &Config, in_force: &Config) -> bool {
-    // The daemon has resolved these.
-    let (source, mountpoint) = (config.source.clone(), config.mountpoint.clone());
-    *config == Config { source, mountpoint, ..in_force.clone() }
+/// As far as a restart could change it.
+fn is_in_force(config: &Config, in_force: Config) -> bool {
+    let Config { source, mountpoint, context, .. } = config.clone();
+    *config == Config { source, mountpoint, context, ..in_force }
 }
 
 /// Whether the file that the daemon was started from has been upgraded.
-fn is_replaced(daemon: crate::model::Pid) -> bool {
+fn is_replaced(daemon: Pid) -> bool {
     let exe = Process::open(daemon).and_then(|daemon| daemon.read_link("exe"));
     exe.is_ok_and(|exe| exe.as_bytes().ends_with(b" (deleted)"))
 }

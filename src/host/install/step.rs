@@ -9,6 +9,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::systemctl;
 use crate::daemon::registry::Entry;
+use crate::daemon::unmount;
 use crate::model::{Context, Result, Text};
 use crate::sys::file;
 
@@ -19,12 +20,18 @@ pub enum Step {
         text: String,
         before: Option<String>,
     },
-    Link {
-        path: PathBuf,
+    /// Also removes the directory, if it is a unit's own and is then empty.
+    Remove(PathBuf),
+    /// What `systemctl enable` does, but in an image too.
+    Enable {
+        unit: String,
+        links: Vec<PathBuf>,
         target: PathBuf,
     },
-    /// Also removes the directory, if it is one of a unit's and is then empty.
-    Remove(PathBuf),
+    Disable {
+        unit: String,
+        links: Vec<PathBuf>,
+    },
     /// Has systemd read the units again.
     Reread,
     Start(String),
@@ -37,17 +44,17 @@ impl Step {
     pub fn take(&self) -> Result<()> {
         let (action, target) = self.describe();
         let done = match self {
-            Self::MakeDirectory(path) => fs::create_dir(path).and_then(|()| chmod(path, 0o755)),
+            Self::MakeDirectory(path) => make_directory(path),
             Self::Write { path, text, .. } => write(path, text),
-            Self::Link { path, target } => symlink(target, path),
             Self::Remove(path) => remove(path),
+            Self::Enable { links, target, .. } => {
+                links.iter().try_for_each(|path| link(path, target))
+            }
+            Self::Disable { links, .. } => links.iter().try_for_each(|path| remove(path)),
             Self::Reread => return systemctl::run(&["daemon-reload"]).map(drop),
             Self::Start(unit) | Self::Restart(unit) => return systemctl::launch(action, unit),
             Self::Stop(unit) => return stop(unit),
-            Self::Uncover(entry) => {
-                nix::mount::umount2(&entry.mountpoint, nix::mount::MntFlags::MNT_DETACH)
-                    .map_err(io::Error::from)
-            }
+            Self::Uncover(entry) => return unmount::uncover(entry),
         };
         done.cannot(format_args!("{action} {target}"))
     }
@@ -57,15 +64,11 @@ impl Step {
         match self {
             Self::MakeDirectory(path) => _ = fs::remove_dir(path),
             Self::Write { path, before: Some(text), .. } => _ = write(path, text),
-            Self::Write { path, .. } | Self::Link { path, .. } => _ = fs::remove_file(path),
+            Self::Write { path, .. } => _ = fs::remove_file(path),
+            Self::Enable { links, .. } => links.iter().for_each(|path| _ = remove(path)),
             Self::Start(unit) => _ = stop(unit),
             _ => {}
         }
-    }
-
-    /// Whether it goes without saying.
-    pub fn is_incidental(&self) -> bool {
-        matches!(self, Self::MakeDirectory(dir) if is_a_units(dir))
     }
 
     fn describe(&self) -> (&'static str, Text) {
@@ -73,8 +76,9 @@ impl Step {
             Self::MakeDirectory(path) => ("mkdir", Text::new(path)),
             Self::Write { path, before: None, .. } => ("write", Text::new(path)),
             Self::Write { path, .. } => ("update", Text::new(path)),
-            Self::Link { path, .. } => ("link", Text::new(path)),
             Self::Remove(path) => ("remove", Text::new(path)),
+            Self::Enable { unit, .. } => ("enable", Text::new(unit)),
+            Self::Disable { unit, .. } => ("disable", Text::new(unit)),
             Self::Reread => ("reload", Text::new("systemd")),
             Self::Start(unit) => ("start", Text::new(unit)),
             Self::Restart(unit) => ("restart", Text::new(unit)),
@@ -127,14 +131,20 @@ fn chmod(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, fs::Permissions::from_mode(mode))
 }
 
-fn remove(path: &Path) -> io::Result<()> {
-    fs::remove_file(path)?;
-    _ = path.parent().filter(|dir| is_a_units(dir)).map(fs::remove_dir);
-    Ok(())
+fn make_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir(path).and_then(|()| chmod(path, 0o755))
 }
 
-fn is_a_units(dir: &Path) -> bool {
-    dir.extension().is_some_and(|end| end == "wants" || end == "d")
+fn link(path: &Path, target: &Path) -> io::Result<()> {
+    path.parent().filter(|dir| !dir.exists()).map_or(Ok(()), make_directory)?;
+    symlink(target, path)
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)?;
+    let is_a_units = |dir: &&Path| dir.extension().is_some_and(|end| end == "wants" || end == "d");
+    _ = path.parent().filter(is_a_units).map(fs::remove_dir);
+    Ok(())
 }
 
 fn stop(unit: &str) -> Result<()> {
