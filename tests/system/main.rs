@@ -15,6 +15,7 @@ macro_rules! modules {
 }
 
 mod causes;
+mod demo;
 mod doctor;
 mod install;
 mod log_reading;
@@ -30,6 +31,7 @@ mod why;
 
 modules! {
     causes,
+    demo,
     doctor,
     install,
     log_reading,

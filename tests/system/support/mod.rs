@@ -1,8 +1,10 @@
 //! What the tests share: files, users, commands and a running daemon.
 
 pub mod consumer;
+pub mod container;
 pub mod kubernetes;
 mod mount;
+pub mod systemd;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,3 +1,0 @@
-pub fn tests() -> Vec<crate::runner::Test> {
-    Vec::new()
-}

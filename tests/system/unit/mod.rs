@@ -1,0 +1,13 @@
+//! The unit, under a real systemd and with the values that it ships with.
+
+mod boot;
+mod ending;
+mod sandbox;
+mod survival;
+
+pub fn tests() -> Vec<crate::runner::Test> {
+    [boot::tests(), ending::tests(), sandbox::tests(), survival::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
