@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::output::{self, Style, paint};
-use crate::daemon::registry;
 use crate::host::doctor::{self, Checklist, Finding, Request, Severity};
+use crate::host::health;
 use crate::model::{Pid, Result};
 
 /// Find out why a driver does not run
@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::warn("only root sees other users' processes and every file; run this through sudo");
     }
     let list = doctor::examine(&Request {
-        directory: args.dir.as_deref().map(registry::resolve),
+        directory: args.dir.as_deref().map(health::resolve),
         pid: args.pid,
         probe: args.probe.then_some(Duration::from_secs(args.timeout)),
     })?;

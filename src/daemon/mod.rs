@@ -7,7 +7,7 @@ pub mod registry;
 pub mod remote;
 mod requests;
 mod session;
-mod state;
+pub mod state;
 mod takeover;
 pub mod unmount;
 

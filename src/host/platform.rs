@@ -4,8 +4,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
-use crate::sys::file;
+use crate::sys::{confine, file};
+
+/// Any of these paths may be below a stalled mount.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What the kubelet and the controller manager read unless they are told otherwise.
 pub const DEFAULT: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
@@ -78,12 +82,13 @@ static PLATFORMS: [Platform; 12] = {
 
 /// The platform of this host, if its files tell.
 pub fn detect() -> Option<&'static Platform> {
-    detect_in(Path::new("/"))
+    PLATFORMS.get(confine::within(PATIENCE, || detect_in(Path::new("/"))).ok()???)
 }
 
-fn detect_in(root: &Path) -> Option<&'static Platform> {
+/// Its place in the table.
+fn detect_in(root: &Path) -> Option<usize> {
     let below = |path: &str| root.join(path.trim_start_matches('/'));
-    PLATFORMS.iter().find(|platform| match platform.mark {
+    PLATFORMS.iter().position(|platform| match platform.mark {
         Mark::Path(path) => below(path).exists(),
         Mark::Words { file, words } => {
             fs::read_to_string(below(file)).is_ok_and(|text| text.contains(words))
@@ -98,9 +103,12 @@ pub fn services() -> impl Iterator<Item = &'static str> {
     all.collect::<std::collections::BTreeSet<_>>().into_iter()
 }
 
-/// Those of [`KNOWN_DIRECTORIES`] that exist. A stalled or dead mount on one does no harm.
+/// Those of [`KNOWN_DIRECTORIES`] that exist, or are behind a stalled mount and so may.
 pub fn existing_directories() -> Vec<&'static Path> {
-    KNOWN_DIRECTORIES.into_iter().map(Path::new).filter(|dir| file::locate(dir).is_ok()).collect()
+    let may_exist = |dir: &&Path| {
+        !matches!(confine::within(PATIENCE, || file::locate(dir).is_ok()), Ok(Some(false)))
+    };
+    KNOWN_DIRECTORIES.into_iter().map(Path::new).filter(may_exist).collect()
 }
 
 /// What a missing DIR stands for when nothing is mounted: the known directory, if only one exists.
@@ -115,7 +123,7 @@ mod tests {
     #[test]
     fn a_distribution_wins_over_the_system_below_it() {
         let root = tempfile::tempdir().unwrap();
-        let name = || detect_in(root.path()).map(|platform| platform.name);
+        let name = || detect_in(root.path()).map(|at| PLATFORMS[at].name);
         assert_eq!(name(), None);
         fs::create_dir(root.path().join("etc")).unwrap();
         fs::write(root.path().join("etc/os-release"), "NAME=x\nID=flatcar\n").unwrap();

@@ -81,6 +81,10 @@ fn names_each_bad_reply() {
     execfs(&["doctor", "--pid", &manager.pid(), "--probe"])
         .says("printed something before its JSON. It printed: deprecated")
         .says("jq: not found");
+
+    // Not among the others, since a real controller manager does not survive it.
+    install("null", r#"echo '{"status":"Success","capabilities":null}'"#);
+    execfs(&["doctor", "--pid", &manager.pid(), "--probe"]).says("\"capabilities\" that is not");
 }
 
 fn agrees_with_the_controller_manager() {
@@ -161,6 +165,11 @@ fn runs_in_the_consumers_other_namespaces() {
     let parent = StandIn::launch(launcher, "kubelet", &[&flag]);
     let kubelet = sh(&format!("pgrep --parent {}", parent.pid()));
     assert_alike(kubelet.trim());
+
+    let launcher = r#"exec unshare --map-root-user --net "$@""#;
+    let rootless = StandIn::launch(launcher, "kubelet", &[&flag]);
+    let facts = |of: &str| format!("cd /proc/{of}; readlink ns/user ns/net; grep ^Cap status");
+    assert_eq!(observed(&rootless.pid(), &facts("self")), sh(&facts(&rootless.pid())));
 }
 
 fn gives_root_only_the_capabilities_that_it_has() {

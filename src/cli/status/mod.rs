@@ -9,7 +9,6 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 
 use super::output;
-use crate::daemon::registry;
 use crate::host::consumer::{self, Consumer};
 use crate::host::health::{self, Checkup, FEATURES, Feature, Health};
 use crate::host::holders::Hold;
@@ -46,7 +45,7 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let dir = args.dir.as_deref().map(registry::resolve);
+    let dir = args.dir.as_deref().map(health::resolve);
     let mounts = health::survey(dir.as_deref())?;
     let mut consumers = consumer::discover()?;
     consumers.retain(|consumer| !consumer.is_doubtful);
@@ -107,7 +106,7 @@ impl Report<'_> {
             "source": Text::new(source),
             "health": health,
             "unit": unit,
-            "config": entry.as_ref().and_then(|entry| entry.config_file.as_ref()).map(Text::new),
+            "config": self.mount.config_file().map(Text::new),
             "log": entry.as_ref().map(|entry| Text::new(&entry.log)),
             "daemon": account,
             "daemon_error": daemon.as_ref().and_then(|it| it.as_ref().err()).map(Error::to_string),

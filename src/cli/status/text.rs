@@ -81,7 +81,7 @@ impl Rows {
         self.add("daemon", format!("pid {pid}, version {version}, up {}", age(status.started)));
         self.add("takeovers", takeovers);
 
-        let file = report.mount.entry.as_ref().and_then(|entry| entry.config_file.as_ref());
+        let file = report.mount.config_file();
         let origin = file.map_or(Text::new("the command line"), Text::new);
         let none = if status.config.grants.is_empty() { "no grant, " } else { "" };
         self.add("policy", format_args!("{none}from {origin}"));

@@ -6,7 +6,7 @@ use super::finding::{Remedy, word};
 use crate::host::consumer::Consumer;
 use crate::host::health::{Checkup, Health};
 use crate::host::holders::Hold;
-use crate::model::{Text, Uid};
+use crate::model::Text;
 use crate::policy::{Access, Grant, Pattern, config};
 
 /// How to let `consumer` run these files, or every driver. The paths are the host's.
@@ -17,7 +17,7 @@ pub fn admit(consumer: &Consumer, mounts: &[Checkup], wanted: Option<&[&Path]>) 
         );
     };
     match mounts.iter().find_map(|mount| Some((mount, consumer.hold(mount, mounts)?))) {
-        Some((mount, Hold::Attached)) => add_grant(consumer.label.uid, mount, wanted),
+        Some((mount, Hold::Attached)) => add_grant(consumer, mount, wanted),
         Some((mount, _)) => attach(consumer, mount),
         None => install(consumer, directory, mounts.len()),
     }
@@ -55,12 +55,11 @@ fn install(consumer: &Consumer, directory: &Path, others: usize) -> Remedy {
     Remedy::new(advice).run([serve]).run(consumer.restart())
 }
 
-fn add_grant(uid: Uid, mount: &Checkup, wanted: Option<&[&Path]>) -> Remedy {
-    let Some(file) = mount.entry.as_ref().and_then(|entry| entry.config_file.as_ref()) else {
-        return Remedy::new(format!(
-            "The mount has no policy file to add a grant to. Start `execfs mount` again with \
-             `--allow {uid}`, and then restart the consumer."
-        ));
+fn add_grant(consumer: &Consumer, mount: &Checkup, wanted: Option<&[&Path]>) -> Remedy {
+    let uid = consumer.label.uid;
+    let Some(file) = mount.config_file() else {
+        let advice = "The mount has no policy file, so mount it anew and restart what binds it.";
+        return Remedy::new(advice).run(mount.remount(Some(uid))).run(consumer.restart());
     };
     let exactly =
         |path: &&Path| config::exact_path(path.strip_prefix(&mount.source).ok()?.to_str()?).ok();

@@ -89,7 +89,8 @@ pub fn examine(request: &Request) -> Result<Checklist> {
     }
     system::check(is_needed, &mut list);
 
-    list.findings.sort_by_key(|it| (it.severity, it.code.clone(), it.path.clone()));
+    list.findings
+        .sort_by_key(|it| (it.severity, it.code.clone(), it.path.clone(), it.consumer.is_some()));
     list.findings.dedup();
     list.passed.dedup();
     list.notes.dedup();

@@ -28,7 +28,7 @@ pub fn check(
         return Ok(());
     }
     if let Some(status) = mount.status() {
-        let file = mount.entry.as_ref().and_then(|entry| entry.config_file.as_ref());
+        let file = mount.config_file();
         list.findings.extend(status.config_error.as_ref().zip(file).map(|(error, file)| {
             let error = error.lines().next().unwrap_or_default();
             let detail =
@@ -66,7 +66,7 @@ fn down(mount: &Checkup) -> Option<Finding> {
     };
     let advice = match &mount.unit {
         Some(unit) => format!("Restart the daemon. `journalctl -u {}` says why.", word(unit)),
-        None => "Mount it again, with any other options that it had.".into(),
+        None => "Mount it again.".into(),
     };
     let detail = format!("The mount is {}: {}.", mount.health, mount.consequence());
     let remedy = Remedy::new(advice).run(mount.revival());

@@ -8,10 +8,9 @@ use super::cure;
 use super::drivers::Verdict;
 use super::finding::{Code, Finding, Remedy, word};
 use super::layout::Layout;
-use crate::daemon::registry;
 use crate::daemon::remote::Remote;
 use crate::host::consumer::{self, Consumer, Role, Sight};
-use crate::host::health::{Checkup, Health};
+use crate::host::health::{self, Checkup, Health};
 use crate::host::holders::{Hold, Table};
 use crate::host::platform;
 use crate::inspect::Served;
@@ -133,7 +132,7 @@ pub fn compare(
     mounts: &[Checkup],
 ) -> Result<Vec<Finding>> {
     let read: Vec<_> = running.iter().filter_map(|it| Some((it, it.source()?))).collect();
-    let known = platform::existing_directories().into_iter().map(registry::resolve);
+    let known = platform::existing_directories().into_iter().map(health::resolve);
     let mut sources: BTreeSet<_> = known.map(|dir| consumer::source_behind(&dir)).collect();
     sources.extend(named.map(Path::to_owned));
     sources.extend(read.iter().map(|(_, source)| source.clone()));

@@ -1,12 +1,15 @@
 //! Every mount that is on this host, or should be.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::{Expected, Health, check, expected};
 use crate::daemon::control::{self, Status};
 use crate::daemon::registry::{self, Entry};
+use crate::daemon::state::State;
 use crate::host::holders::Table;
-use crate::model::{Device, Result, Text};
+use crate::model::{Device, Result, Text, Uid};
+use crate::policy::config::{Config, DEFAULT_NAME, default_log};
 
 /// One mount, and how it is.
 pub struct Checkup {
@@ -76,20 +79,45 @@ impl Checkup {
 
     /// The commands that would have it serve again, in order.
     pub fn revival(&self) -> Vec<String> {
-        if let Some(unit) = &self.unit {
-            return vec![format!("systemctl restart {}", Text::new(unit).shell())];
+        match &self.unit {
+            Some(unit) => vec![format!("systemctl restart {}", Text::new(unit).shell())],
+            None => self.remount(None),
         }
+    }
+
+    /// The commands that mount it by hand as it was, and for one more user.
+    pub fn remount(&self, also: Option<Uid>) -> Vec<String> {
         let word = |path: &Path| Text::new(path).shell();
-        let mut mount = format!("execfs mount {}", word(&self.source));
-        if self.mountpoint != self.source {
-            mount += &format!(" {}", word(&self.mountpoint));
+        let mut words = vec!["execfs mount".into(), word(&self.source)];
+        words.extend((self.mountpoint != self.source).then(|| word(&self.mountpoint)));
+        let file = self.config_file();
+        words.extend(file.map(|file| format!("--config {}", word(file))));
+        match self.device.and_then(|device| State::load(device).ok()) {
+            Some(State { config, .. }) => words.extend(options(&config, file.is_some())),
+            // With no option at all it would grant to 65534, which it may never have done.
+            None => words.extend(file.is_none().then(|| "--allow USER".into())),
         }
-        if let Some(entry) = &self.entry {
-            mount.extend(entry.config_file.iter().map(|file| format!(" --config {}", word(file))));
-            mount += &format!(" --log {}", word(&entry.log));
-        }
+        words.extend(also.map(|uid| format!("--allow {uid}")));
         let clear = format!("execfs unmount {}", word(&self.mountpoint));
         let is_in_the_way = self.health != Health::Unmounted;
-        is_in_the_way.then_some(clear).into_iter().chain([mount + " &"]).collect()
+        is_in_the_way.then_some(clear).into_iter().chain([words.join(" ") + " &"]).collect()
     }
+
+    pub fn config_file(&self) -> Option<&Path> {
+        self.entry.as_ref()?.config_file.as_deref()
+    }
+}
+
+/// The flags that come to `config`, but for grants that are a file's business.
+fn options(config: &Config, has_file: bool) -> impl Iterator<Item = String> {
+    let flag = |name: &str, value: &OsStr| format!("--{name} {}", Text::new(value).shell());
+    let users = config.grants.iter().filter(move |_| !has_file).flat_map(|grant| &grant.users);
+    let others = [
+        (config.name != DEFAULT_NAME).then(|| flag("name", config.name.as_ref())),
+        (config.log != default_log(&config.name)).then(|| flag("log", config.log.as_ref())),
+        (!config.passthrough).then(|| "--no-passthrough".into()),
+        (!config.caller_memory).then(|| "--no-caller-memory".into()),
+        config.context.as_ref().map(|label| flag("context", label.as_ref())),
+    ];
+    users.map(|uid| format!("--allow {uid}")).chain(others.into_iter().flatten())
 }

@@ -75,6 +75,14 @@ pub fn ask(path: &Path) -> Result<Health> {
     }
 }
 
+/// `dir` as mountinfo would spell it, or as it is given if a mount on the way is stalled.
+pub fn resolve(dir: &Path) -> PathBuf {
+    match confine::within(Duration::from_secs(1), || Text::new(registry::resolve(dir))) {
+        Ok(Some(path)) => path.as_path().to_owned(),
+        _ => std::path::absolute(dir).unwrap_or_default().components().collect(),
+    }
+}
+
 /// A mount that should be there: its unit is enabled, whether or not it runs.
 #[derive(Clone, Debug)]
 pub struct Expected {
@@ -98,7 +106,7 @@ pub fn expected() -> Vec<Expected> {
     let read = |name: String| {
         let file: toml::Table =
             fs::read_to_string(format!("/etc/execfs/{name}.toml")).ok()?.parse().ok()?;
-        let path = |key| Some(registry::resolve(file.get(key)?.as_str()?.as_ref()));
+        let path = |key| Some(resolve(file.get(key)?.as_str()?.as_ref()));
         let source = path("source")?;
         Some(Expected { mountpoint: path("mountpoint").unwrap_or(source.clone()), source, name })
     };

@@ -8,7 +8,6 @@ pub mod table;
 
 use std::collections::HashSet;
 use std::fmt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -171,7 +170,7 @@ impl<'a> Search<'a> {
 
     /// The daemon of an uninstalled mount goes on serving its holders, beside a new one.
     fn hold_of_earlier(&self, device: Device) -> Hold {
-        let is_served = || UnixStream::connect(control::socket_path(device)).is_ok();
-        if self.subject.live.is_some() && is_served() { Hold::Bypassing } else { Hold::Dead }
+        let is_served = self.subject.live.is_some() && control::is_listening(device);
+        if is_served { Hold::Bypassing } else { Hold::Dead }
     }
 }

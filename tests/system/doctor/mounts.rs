@@ -16,11 +16,14 @@ suite! {
     a_consumer_that_reads_the_source,
     a_consumer_that_watches_the_covered_directory,
     a_missing_grant,
+    a_missing_grant_and_no_policy_file,
     a_dead_mount,
+    a_new_mount_grants_what_the_dead_one_did,
     a_stalled_mount,
     a_mount_that_was_unmounted_from_outside,
     a_policy_that_is_not_in_force,
     a_log_that_cannot_be_written;
+    [Root, Tool("bindfs")] a_stalled_filesystem_above_the_directory;
     [Root, Tool("setfacl")] a_driver_that_an_ordinary_user_can_write;
 }
 
@@ -98,13 +101,53 @@ fn a_missing_grant() {
     assert!(exec_as(NOBODY, scratch("source/nodeagent~uds/helper")).is_err());
 }
 
+fn a_missing_grant_and_no_policy_file() {
+    install(0o550);
+    let _mount = Mount::in_place(&["--allow", "1234"]);
+    finds(&[], []);
+    let manager = StandIn::manager("source");
+    follow(&finds(&[], ["no-permission"])[0], 2);
+    wait_for_mount("source");
+    drop(manager);
+    let _manager = StandIn::manager("source");
+    is_healthy();
+    assert_eq!(exec_as(STRANGER, scratch("source").join(DRIVER)), Ok(true));
+}
+
+fn a_new_mount_grants_what_the_dead_one_did() {
+    install(0o550);
+    Mount::beside(&["--allow", "1234", "--no-caller-memory"]).end(Signal::KILL);
+    let [finding] = finds(&[], ["dead-mount"]);
+    mentions(&finding, "remedy", "--no-caller-memory");
+    follow(&finding, 2);
+    wait_for_mount("mnt");
+    assert_eq!(exec_as(STRANGER, scratch("mnt").join(DRIVER)), Ok(true));
+    assert!(exec_as(NOBODY, scratch("mnt").join(DRIVER)).is_err());
+}
+
+fn a_stalled_filesystem_above_the_directory() {
+    put(scratch("disk/volumeplugins").join(DRIVER), 0o555, SCRIPT);
+    hide("/var/lib");
+    let (top, directory) = ("/var/lib/kubelet", "/var/lib/kubelet/volumeplugins");
+    std::fs::create_dir(top).unwrap();
+    let options = ["-f", "-o", "entry_timeout=0,attr_timeout=0", "disk", top];
+    let mut bindfs = Command::new("bindfs").args(options).spawn().unwrap();
+    wait_until("bindfs", || Path::new(directory).exists());
+    let _kubelet = StandIn::kubelet(directory);
+    is_healthy();
+    sh(&format!("kill -STOP {}", bindfs.id()));
+    finds(&[directory], ["stalled-mount"]);
+    execfs(&["status", directory]).exits(1);
+    bindfs.kill().unwrap();
+    bindfs.wait().unwrap();
+}
+
 fn a_dead_mount() {
     install(0o550);
     let mut mount = Mount::in_place(&[]);
     let manager = StandIn::manager("source");
     mount.end(Signal::KILL);
-    let [first, second] = finds(&[], ["dead-mount"; 2]);
-    let of_host = if first["consumer"].is_null() { first } else { second };
+    let [of_host, _] = finds(&[], ["dead-mount"; 2]);
     follow(&of_host, 2);
     wait_for_mount("source");
 
