@@ -93,5 +93,5 @@ fn the_log_says_what_it_says_without_a_sandbox() {
     as_user(STRANGER, || fs::read_dir("/run/execfs").unwrap().count());
     systemctl(&["stop", UNIT]).exits(0);
     assert_eq!(told(LOG), told("exec.jsonl"));
-    assert!(journal().contains("/no/such/shell"), "{}", journal());
+    assert!(journal().contains("missing-interpreter"), "{}", journal());
 }
