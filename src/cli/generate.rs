@@ -1,15 +1,17 @@
 //! `execfs generate`, for packagers.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::{fs, io};
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use clap_mangen::Man;
 
 use super::Cli;
 use crate::model::{Context, Result, Text};
 
+const SOURCE: &str = concat!("execfs ", env!("CARGO_PKG_VERSION"));
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "bash-completion/completions", "execfs"),
     (Shell::Zsh, "zsh/vendor-completions", "_execfs"),
@@ -27,7 +29,13 @@ pub struct Args {
 pub fn run(Args { dir }: Args) -> Result<ExitCode> {
     let below = |path| fs::create_dir_all(dir.join(path)).map(|()| dir.join(path));
     let write = || {
-        clap_mangen::generate_to(Cli::command(), below("man/man1")?)?;
+        let mut top = Cli::command().disable_help_subcommand(true);
+        top.build();
+        let shown = top.get_subcommands().filter(|command| !command.is_hide_set());
+        for command in shown.chain([&top]) {
+            let page = Man::new(command.clone()).source(SOURCE);
+            fs::write(below("man/man1")?.join(page.get_filename()), render(&page)?)?;
+        }
         COMPLETIONS.into_iter().try_for_each(|(shell, directory, name)| {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "execfs", &mut script);
@@ -36,4 +44,12 @@ pub fn run(Args { dir }: Args) -> Result<ExitCode> {
     };
     write().cannot(format_args!("write to {}", Text::new(&dir)))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// The examples keep their lines, which roff would fill like prose.
+fn render(page: &Man) -> io::Result<String> {
+    let mut roff = Vec::new();
+    page.render(&mut roff)?;
+    let roff = String::from_utf8_lossy(&roff).replace(".SH EXTRA\n", ".SH EXAMPLES\n.nf\n");
+    Ok(roff.replace("\nExamples:\n", "\n").replace("\nExample:\n", "\n"))
 }

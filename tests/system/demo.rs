@@ -87,7 +87,7 @@ fn there_is_a_man_page_for_each_command() {
     let completions = fs::read_to_string("share/bash-completion/completions/execfs").unwrap();
     for name in names {
         let page = fs::read_to_string(format!("share/man/man1/execfs-{name}.1")).unwrap();
-        assert!(page.contains("Example"), "execfs {name} --help has no example");
+        assert!(page.contains("EXAMPLES"), "execfs {name} --help has no example");
         assert!(completions.contains(name));
     }
 }
