@@ -103,7 +103,8 @@ fn the_limits_hold_exactly() {
     fn list(count: usize, item: impl Fn(usize) -> String) -> String {
         (0..count).map(item).collect()
     }
-    let limits: [(usize, &str, fn(usize) -> String); 4] = [
+    type File = fn(usize) -> String;
+    let limits: [(usize, &str, File); 4] = [
         (1 << 20, "the limit is 1 MiB", |count| "#".repeat(count)),
         (4096, "too many grants", |count| "[[grant]]\nusers = 1\npaths = 'a'\n".repeat(count)),
         (16384, "too many paths", |count| {

@@ -1,7 +1,6 @@
 //! The options that `log` and `suggest` share: which log, which time and which users.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use jiff::{Timestamp, Zoned};
@@ -9,11 +8,10 @@ use jiff::{Timestamp, Zoned};
 use crate::audit::read::{Filter, moment};
 use crate::cli::output;
 use crate::daemon::registry;
+use crate::host::install::Site;
 use crate::inspect::config;
 use crate::model::{Error, Result, Text, Uid};
 use crate::policy::config::{DEFAULT_NAME, default_log};
-
-const CONFIG_DIR: &str = "/etc/execfs";
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -59,7 +57,7 @@ impl Selection {
         let mounts = registry::all().into_iter().filter(|mount| self.may_mean(mount));
         let mut logs: BTreeSet<_> = mounts.map(|mount| mount.log).collect();
         if logs.is_empty() {
-            logs = installed_logs(dir.as_deref());
+            logs = installed_logs(dir.as_deref())?;
         }
         if logs.len() > 1 {
             let logs: Vec<_> = logs.iter().map(|log| Text::new(log).shell()).collect();
@@ -84,14 +82,15 @@ impl Selection {
     }
 }
 
-fn installed_logs(dir: Option<&Path>) -> BTreeSet<PathBuf> {
-    let files = fs::read_dir(CONFIG_DIR).into_iter().flatten().flatten().map(|entry| entry.path());
-    files
-        .filter(|file| file.extension().is_some_and(|extension| extension == "toml"))
-        .filter_map(|file| config::review(&file).map_err(output::warn).ok())
-        .filter(|file| dir.is_none_or(|dir| file.settings.is_for(dir)))
-        .map(|file| file.settings.log_path())
-        .collect()
+fn installed_logs(dir: Option<&Path>) -> Result<BTreeSet<PathBuf>> {
+    let site = Site::new(None, true)?;
+    let log = |name: String| {
+        let settings = config::review(&site.config(&name)).map_err(output::warn).ok()?.settings;
+        let is_meant = dir.is_none_or(|dir| settings.is_for(dir));
+        // The unit names its mount after the file, whatever that says.
+        is_meant.then(|| settings.log.unwrap_or_else(|| default_log(&name)))
+    };
+    Ok(site.configured().into_iter().filter_map(log).collect())
 }
 
 fn time(text: &str) -> Result<Timestamp, &'static str> {

@@ -124,12 +124,6 @@ impl Settings {
         Ok(grants)
     }
 
-    /// Where a mount with no flags writes its log.
-    pub fn log_path(&self) -> PathBuf {
-        let by_name = || default_log(self.name.as_deref().unwrap_or(DEFAULT_NAME));
-        self.log.clone().unwrap_or_else(by_name)
-    }
-
     /// Whether `dir` is the source or the mount point.
     pub fn is_for(&self, dir: &Path) -> bool {
         [&self.source, &self.mountpoint].iter().any(|path| path.as_deref() == Some(dir))

@@ -153,7 +153,7 @@ pub fn the_log_is_found_with_no_mount_running() {
     write("/var/log/execfs/plugins.jsonl", [started(0)]);
     assert_eq!(found(&[]), [0]);
 
-    put("/etc/execfs/a.toml", 0o644, "name = 'a'\nsource = '/a'\n");
+    put("/etc/execfs/a.toml", 0o644, "source = '/a'\n");
     write("/var/log/execfs/a.jsonl", [started(1)]);
     assert_eq!(found(&[]), [1]);
 
