@@ -82,6 +82,13 @@ codes!(
     }
 );
 
+impl Cause {
+    /// Whether permissions are what says no, so that a policy may have a bearing.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::NoPermission | Self::NoSearch | Self::UnreadableScript)
+    }
+}
+
 codes!(
     /// The error that execve returns.
     ErrnoName {

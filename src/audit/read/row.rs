@@ -219,6 +219,10 @@ impl Problem {
         matches!(&*self.cause, EXIT_STATUS | SIGNAL)
     }
 
+    pub fn is_refusal(&self) -> bool {
+        Cause::from(self.cause.0.to_string()).is_refusal()
+    }
+
     pub fn is_open(&self) -> bool {
         self.state <= State::Unknown
     }

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::row::{Change, Row, State, own};
 use crate::audit::log::entry::{Entry, Kind, Str};
-use crate::model::{Outcome, Uid};
+use crate::model::{Cause, Outcome, Uid};
 
 /// Roughly what the rows may take up. On reaching it, the less telling half is dropped.
 const MAX_BYTES: usize = 8 << 20;
@@ -77,7 +77,9 @@ impl Summariser {
             let cures: Vec<_> = rows.keys().map(|path| last_start_below(&rows, path)).collect();
             for (mut row, cure) in rows.into_values().zip(cures) {
                 row.conclude(cure);
-                row.changed_since = latest(&self.changes, &self.policy, &row.path, Some(row.last))
+                let is_refused = row.problems.iter().any(|it| it.is_open() && it.is_refusal());
+                let policy = self.policy.as_ref().filter(|_| is_refused);
+                row.changed_since = latest([self.changes.peek(&*row.path), policy], Some(row.last))
                     .filter(|_| row.state == State::Failing);
                 self.summary.drivers.push(row);
             }
@@ -102,7 +104,12 @@ impl Summariser {
                 row
             }
         };
-        let change = |since| latest(&self.changes, &self.policy, entry.path(), since);
+        let change = |since: Option<Timestamp>| {
+            // A policy is to blame only for a refusal, and only if there was an exec before it.
+            let is_suspect = since.is_some() && Cause::from(entry.cause().to_owned()).is_refusal();
+            let policy = self.policy.as_ref().filter(|_| is_suspect);
+            latest([self.changes.peek(entry.path()), policy], since)
+        };
         self.bytes += row.add(entry, change);
         if self.bytes > MAX_BYTES {
             self.prune();
@@ -130,16 +137,9 @@ impl Summariser {
     }
 }
 
-/// The last thing to happen to `path` or to the policy after `since`. With no exec to go by, only
-/// a change of the driver is worth a mention.
-fn latest(
-    changes: &LruCache<String, Change>,
-    policy: &Option<Change>,
-    path: &str,
-    since: Option<Timestamp>,
-) -> Option<Change> {
-    let both = changes.peek(path).into_iter().chain(policy.iter().filter(|_| since.is_some()));
-    both.filter(|change| Some(change.time) > since).max_by_key(|change| change.time).cloned()
+fn latest(changes: [Option<&Change>; 2], since: Option<Timestamp>) -> Option<Change> {
+    let later = changes.into_iter().flatten().filter(|change| Some(change.time) > since);
+    later.max_by_key(|change| change.time).cloned()
 }
 
 /// A refusal names only the directory if the caller's memory was not read.

@@ -82,14 +82,16 @@ impl Folder {
 
 impl Fold {
     fn show(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        let repeats = match std::mem::take(&mut self.count) {
-            0 => return Ok(()),
-            1 => String::new(),
-            count => {
-                format!(" [{count} times, until {}]", words::when_after(self.last, self.first))
-            }
+        let until = words::when_after(self.last, self.first);
+        let is_first = self.shown.is_none();
+        let repeats = match (std::mem::take(&mut self.count), is_first) {
+            (0, _) => return Ok(()),
+            (1, true) => String::new(),
+            (1, false) => " [again]".into(),
+            (count, true) => format!(" [{count} times, until {until}]"),
+            (count, false) => format!(" [{count} more times, until {until}]"),
         };
-        let is_first = self.shown.replace(Instant::now()).is_none();
+        self.shown = Some(Instant::now());
         self.row.write(out, self.first, &repeats, is_first)
     }
 }

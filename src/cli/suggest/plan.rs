@@ -96,10 +96,6 @@ impl<'a> Plan<'a> {
     }
 }
 
-pub fn is_refusal(cause: &Cause) -> bool {
-    matches!(cause, Cause::NoPermission | Cause::NoSearch | Cause::UnreadableScript)
-}
-
 /// With no paths yet, and a name that is not among `others`.
 pub fn grant_for(uid: Uid, others: &[Grant]) -> Grant {
     let taken: BTreeSet<_> = others.iter().map(|grant| &grant.name).collect();
@@ -125,7 +121,7 @@ fn telling(row: &Row) -> Option<&Problem> {
     let is_current = |problem: &&Problem| problem.state == State::Failing;
     (latest().filter(is_current).find(|problem| !problem.is_exit()))
         .or_else(|| latest().find(is_current))
-        .or_else(|| latest().find(|problem| is_refusal(&problem.cause.to_string().into())))
+        .or_else(|| latest().find(|problem| problem.is_refusal()))
 }
 
 fn cure(row: &Row, uid: Uid, problem: &Problem, stage: Option<&Stage>) -> Result<Cure, String> {
@@ -136,7 +132,7 @@ fn cure(row: &Row, uid: Uid, problem: &Problem, stage: Option<&Stage>) -> Result
     match stage {
         _ if !problem.is_open() => Err("It has been allowed since.".into()),
         // The interpreter may be in the mount too, and refused there.
-        Some(stage) if is_refusal(&cause) || cause == Cause::BadInterpreter => {
+        Some(stage) if cause.is_refusal() || cause == Cause::BadInterpreter => {
             let caller = Credentials {
                 uid,
                 gid: row.caller.gid.unwrap_or(Gid(uid.0)),
@@ -145,7 +141,7 @@ fn cure(row: &Row, uid: Uid, problem: &Problem, stage: Option<&Stage>) -> Result
             };
             stage.cure(&caller, path.as_path(), &cause).ok_or(advice)?
         }
-        _ if !is_refusal(&cause) || advice.contains(NO_GRANT) => {
+        _ if !cause.is_refusal() || advice.contains(NO_GRANT) => {
             Err(format!("A grant cannot cure this. {advice}"))
         }
         // A grant on the file opens the way to it as well, so this also cures what no-search hides.

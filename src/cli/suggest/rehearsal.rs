@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::plan::{Cure, exactly, grant_for, is_refusal};
+use super::plan::{Cure, exactly, grant_for};
 use crate::daemon::remote::Remote;
 use crate::inspect::Served;
 use crate::inspect::exec::{self, Scene, Trace};
@@ -43,7 +43,7 @@ impl Stage {
         let with = |paths: &[Pattern]| self.trace(caller, path, paths).diagnosis;
         let now = with(&[]);
         if now.cause == Cause::Ok {
-            return is_refusal(logged).then(|| Err("The policy in force allows it now.".into()));
+            return logged.is_refusal().then(|| Err("The policy in force allows it now.".into()));
         }
         // Root gets through to every file that the exec needs.
         let mut files = self.trace(&Credentials::plain(Uid::ROOT, Gid(0)), path, &[]).on_mount;
@@ -85,7 +85,7 @@ impl Stage {
 /// Whether permissions and paths are in order, whatever is wrong inside the file.
 fn reaches_the_program(cause: &Cause) -> bool {
     use Cause::*;
-    !is_refusal(cause)
+    !cause.is_refusal()
         && !matches!(
             cause,
             MissingFile

@@ -46,10 +46,6 @@ pub fn group_id(group: &str) -> Option<Gid> {
     id("group", group).map(Gid)
 }
 
-pub fn user_name(uid: Uid) -> Option<String> {
-    Some(find("passwd", &uid.to_string())?.name().to_owned())
-}
-
 /// The groups that a login would have: the primary one, and the others.
 pub fn primary_and_groups(uid: Uid) -> Option<(Gid, Vec<Gid>)> {
     let user = find("passwd", &uid.to_string())?;

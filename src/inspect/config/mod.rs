@@ -15,7 +15,7 @@ use crate::policy::config::{self, Config, Flags, MAX_FILE_BYTES, Settings};
 use crate::sys::file;
 
 use accounts::Host;
-pub use accounts::{group_id, primary_and_groups, user_id, user_name};
+pub use accounts::{group_id, primary_and_groups, user_id};
 pub use survey::{Survey, survey};
 
 /// As many symlinks as the kernel follows in one path.

@@ -162,3 +162,18 @@ pub fn the_log_is_found_with_no_mount_running() {
     execfs(&["log"]).exits(2).says("more than one").says("/var/log/b");
     assert_eq!([found(&["/a"]), found(&["/b/"]), found(&["/c"])], [[1], [2], [2]]);
 }
+
+pub fn follow_shows_a_failure_at_once_and_gathers_its_repeats() {
+    let refused = |second| attempt(second, NOBODY, DRIVER, "no-permission");
+    write(LOG, [refused(0)]);
+    let mut command = Command::new(binary());
+    command.args(["log", "--file", LOG, "-f"]).stdout(File::create("out").unwrap());
+    let mut follower = command.spawn().unwrap();
+    let shown = || fs::read_to_string("out").unwrap();
+    wait_until("the failure", || shown().contains("remedy: Mend"));
+    append(LOG, &text((1..50).map(refused).chain([started(50)])));
+    wait_until("the cure", || shown().contains("started"));
+    follower.kill().unwrap();
+    follower.wait().unwrap();
+    assert!(shown().contains("[49 more times") && shown().lines().count() == 6, "{}", shown());
+}

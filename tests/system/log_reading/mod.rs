@@ -25,6 +25,7 @@ suite! {
     a_copy_with_a_bom_and_crlf_reads_the_same,
     a_file_that_is_no_log_is_an_error,
     follow_goes_on_across_every_kind_of_rotation,
+    follow_shows_a_failure_at_once_and_gathers_its_repeats,
     follow_ends_when_its_reader_does;
     [Tool("gzip")] rotated_files_are_read_oldest_first, a_damaged_archive_costs_only_itself;
     [Root] a_copy_needs_no_root, the_log_is_found_with_no_mount_running;
