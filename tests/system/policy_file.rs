@@ -1,5 +1,8 @@
 //! The configuration file, through `execfs check`: spellings, refusals, limits and the survey.
 
+use std::fs::File;
+
+use rustix::io::Errno;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -14,7 +17,10 @@ suite! {
     [Root]
     check_lists_what_is_covered_and_what_is_exposed,
     check_needs_no_root_and_only_warns_of_a_writable_file,
-    a_host_whose_nobody_is_99_gets_a_warning;
+    a_host_whose_nobody_is_99_gets_a_warning,
+    check_looks_under_a_mount_and_agrees_with_the_kernel,
+    a_file_that_others_could_change_is_never_applied,
+    flags_override_the_file;
 }
 
 const FILE: &str = "policy.toml";
@@ -103,8 +109,8 @@ fn the_limits_hold_exactly() {
     fn list(count: usize, item: impl Fn(usize) -> String) -> String {
         (0..count).map(item).collect()
     }
-    type File = fn(usize) -> String;
-    let limits: [(usize, &str, File); 4] = [
+    type Contents = fn(usize) -> String;
+    let limits: [(usize, &str, Contents); 4] = [
         (1 << 20, "the limit is 1 MiB", |count| "#".repeat(count)),
         (4096, "too many grants", |count| "[[grant]]\nusers = 1\npaths = 'a'\n".repeat(count)),
         (16384, "too many paths", |count| {
@@ -119,7 +125,7 @@ fn the_limits_hold_exactly() {
         check(file(limit + 1), &[]).exits(2).says(cause);
     }
     // Read whole, this would need a terabyte.
-    std::fs::File::create(FILE).unwrap().set_len(1 << 40).unwrap();
+    File::create(FILE).unwrap().set_len(1 << 40).unwrap();
     execfs(&["check", FILE]).exits(2).says("too large");
 }
 
@@ -200,4 +206,53 @@ fn a_host_whose_nobody_is_99_gets_a_warning() {
     put(scratch("passwd"), 0o644, "nobody:x:99:99::/:/sbin/nologin\n");
     sh("mount --bind passwd /etc/passwd");
     check("allow = 'nobody'", &[]).exits(0).says("uid 99 may").says("65534 in most containers");
+}
+
+fn check_looks_under_a_mount_and_agrees_with_the_kernel() {
+    let files = [("shut/driver", 0o550), ("shut/public", 0o644), ("shut/secret", 0o640)];
+    files.iter().for_each(|&(path, mode)| put(scratch("source").join(path), mode, SCRIPT));
+    chmod("source/shut", 0o700);
+    let before = check("allow = 65534", &["source", "--json"]).exits(0).json();
+    let mount = Mount::in_place(&["--config", FILE]);
+    assert_eq!(execfs(&["check", FILE, "source", "--json"]).exits(0).json(), before);
+    execfs(&["check", FILE, "source/shut"]).exits(2).says("a part of an execfs mount");
+
+    for (path, _) in files {
+        let lists =
+            |list: &str| before[list].as_array().unwrap().iter().any(|it| it["path"] == path);
+        let opens = as_user(NOBODY, || File::open(mount.path(path)).is_ok());
+        assert_eq!(opens, lists("covered") || lists("exposed"), "{path}");
+    }
+}
+
+fn a_file_that_others_could_change_is_never_applied() {
+    const KEPT: &str = "etc/policy.toml";
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    put(scratch(KEPT), 0o644, "allow = 65534");
+    let mount = Mount::beside(&["--config", KEPT]);
+    put(scratch(KEPT), 0o644, "allow = 1234");
+    for (fault, repair, cause) in [
+        ("chmod g+w etc/*", "chmod g-w etc/*", "has mode 0664"),
+        ("chown 1234 etc/*", "chown 0 etc/*", "belongs to uid 1234"),
+        ("chmod o+w etc", "chmod o-w etc", "can be replaced"),
+    ] {
+        sh(fault);
+        execfs(&["reload"]).exits(2).says(cause);
+        execfs(&["mount", "etc", "--config", KEPT, "--log", "other"]).exits(2).says(cause);
+        assert_eq!(exec_as(STRANGER, mount.path(DRIVER)), Err(Errno::ACCESS));
+        assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+        sh(repair);
+    }
+    execfs(&["reload"]).exits(0);
+    assert_eq!(exec_as(STRANGER, mount.path(DRIVER)), Ok(true));
+    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Err(Errno::ACCESS));
+}
+
+fn flags_override_the_file() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    let grant = "[[grant]]\nusers = 7\npaths = '*/uds'";
+    put(scratch(FILE), 0o644, format!("source = '/no'\nlog = '/no/log'\nallow = 65534\n{grant}"));
+    let mount = Mount::beside(&["--config", FILE, "--allow", "1234"]);
+    let runs = [STRANGER, 7, NOBODY].map(|uid| exec_as(uid, mount.path(DRIVER)));
+    assert_eq!(runs, [Ok(true), Ok(true), Err(Errno::ACCESS)]);
 }

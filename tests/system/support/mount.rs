@@ -32,8 +32,19 @@ impl Mount {
     }
 
     /// The same, where `command` is execfs behind a wrapper or with an environment.
-    pub fn start_with(mut command: Command, source: &str, point: &str, options: &[&str]) -> Self {
-        let (source, point, log) = (scratch(source), scratch(point), scratch("exec.jsonl"));
+    pub fn start_with(command: Command, source: &str, point: &str, options: &[&str]) -> Self {
+        Self::start_logging(command, source, point, "exec.jsonl", options)
+    }
+
+    /// The same, with the log somewhere else.
+    pub fn start_logging(
+        mut command: Command,
+        source: &str,
+        point: &str,
+        log: &str,
+        options: &[&str],
+    ) -> Self {
+        let (source, point, log) = (scratch(source), scratch(point), scratch(log));
         _ = fs::create_dir_all(&source);
         _ = fs::create_dir_all(&point);
         let starts = || log_lines(&log).iter().filter(|line| line["event"] == "start").count();
