@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 
 const LINES: u32 = 1_000_000;
 const ROUNDS: usize = 5;
@@ -88,6 +89,13 @@ fn medians(jobs: [fn(&Path); 2], path: &Path) -> [Duration; 2] {
     [0, 1].map(|job| rounds.select_nth_unstable_by_key(ROUNDS / 2, |round| round[job]).1[job])
 }
 
+/// The processor time of all children so far, and the most MiB that any has held.
+fn children() -> (Duration, f64) {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+    let micros = (usage.user_time() + usage.system_time()).num_microseconds();
+    (Duration::from_micros(micros as u64), usage.max_rss() as f64 / 1024.0)
+}
+
 fn main() -> ExitCode {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = directory.path().join("exec.jsonl");
@@ -96,14 +104,18 @@ fn main() -> ExitCode {
         ("one failure", one_failure, Duration::MAX),
         ("ever new paths", ever_new_paths, Duration::MAX),
     ];
-    println!("{LINES} lines    size  --summary  plain read  ratio  peak memory so far");
+    println!("{LINES} lines    size  --summary  its CPU  plain read  ratio  peak memory so far");
     let mut is_met = true;
     for (name, event, limit) in logs {
         write_log(&path, event);
+        let (before, _) = children();
         let [summary, plain] = medians([summarise, read_plainly], &path);
-        let peak = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0;
+        let (after, peak) = children();
+        let cpu = (after - before) / ROUNDS as u32;
         let (size, ratio) = (path.metadata().unwrap().len() >> 20, summary.div_duration_f64(plain));
-        println!("{name:14}{size:3} MiB{summary:11.2?}{plain:12.0?}{ratio:7.1}  {peak:.1} MiB");
+        println!(
+            "{name:14}{size:3} MiB{summary:11.2?}{cpu:9.2?}{plain:12.0?}{ratio:7.1}  {peak:.1} MiB"
+        );
         is_met &= summary < limit && peak < MAX_MIB;
     }
     if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
