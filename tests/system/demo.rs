@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use crate::support::*;
 
 suite! {
+    [Root, Tool("ldd")] it_runs_in_a_chroot_with_no_shell_and_no_run;
     [Root]
         it_shows_the_whole_job_and_leaves_nothing,
         it_cleans_up_after_ctrl_c_at_any_step,
@@ -49,6 +50,16 @@ fn it_shows_the_whole_job_and_leaves_nothing() {
         rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", demo.stdout)).1;
     }
     assert_nothing_is_left(&mounts);
+}
+
+fn it_runs_in_a_chroot_with_no_shell_and_no_run() {
+    put(scratch("root/execfs"), 0o755, fs::read(binary()).unwrap());
+    sh("mkdir root/proc root/dev root/tmp; mount -t proc proc root/proc; mount --rbind /dev root/dev
+        for library in $(ldd root/execfs | grep -o '/[^ ]*'); do cp --parents $library root; done");
+    let state = || sh("find root -xdev; cat /proc/self/mounts");
+    let before = state();
+    finish(Command::new("chroot").args(["root", "/execfs", "demo"])).exits(0).says("crlf-shebang");
+    assert_eq!(state(), before);
 }
 
 fn it_cleans_up_after_ctrl_c_at_any_step() {

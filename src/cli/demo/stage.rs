@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Stage {
     binary: PathBuf,
     dir: TempDir,
-    /// Those that a chroot lacks, innermost first.
+    /// Those that had to be made for the daemon's state, innermost first.
     run_dirs: Vec<&'static Path>,
     daemon: Option<Child>,
     signals: SignalFd,
@@ -53,9 +53,17 @@ impl Stage {
         // Not in TMPDIR, which other users may be unable to enter.
         let dir = tempfile::Builder::new().prefix("execfs-demo.").tempdir_in("/tmp");
         let dir = dir.cannot("make a directory in /tmp")?;
-        // /tmp itself may be noexec.
-        tmpfs(dir.path()).cannot("mount a tmpfs")?;
-        Ok(Self { binary, dir, run_dirs, daemon: None, signals, interruption: None })
+        let stage = Self { binary, dir, run_dirs, daemon: None, signals, interruption: None };
+        stage.scratch().try_for_each(|dir| {
+            let mounted = fs::create_dir_all(dir).and_then(|()| Ok(tmpfs(dir)?));
+            mounted.cannot(format_args!("mount a tmpfs at {}", dir.display()))
+        })?;
+        Ok(stage)
+    }
+
+    /// Each gets a tmpfs, which is never noexec as /tmp may be, and takes its files with it.
+    fn scratch(&self) -> impl Iterator<Item = &Path> {
+        self.run_dirs.first().copied().into_iter().chain([self.dir.path()])
     }
 
     pub fn plugins(&self) -> PathBuf {
@@ -139,7 +147,7 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         _ = self.unmount();
-        _ = umount2(self.dir.path(), MntFlags::MNT_DETACH);
+        self.scratch().for_each(|dir| _ = umount2(dir, MntFlags::MNT_DETACH));
         self.run_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir));
     }
 }
