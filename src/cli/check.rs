@@ -24,11 +24,11 @@ use crate::sys::file;
 #[command(after_help = "\
 Examples:
   execfs check /etc/execfs/plugins.toml
-  execfs check draft.toml /var/lib/kubelet/volumeplugins
+  execfs suggest | execfs check - /var/lib/kubelet/volumeplugins
 
 Exit status: 0 if the file is valid, with or without warnings, and 2 if it is not.")]
 pub struct Args {
-    /// The TOML file
+    /// The TOML file; - is standard input
     file: PathBuf,
 
     /// The plugin directory to try it on
@@ -104,7 +104,8 @@ impl Report {
             1 => "has 1 grant.".into(),
             count => format!("has {count} grants."),
         };
-        writeln!(out, "{} is valid, and {verdict}", Text::new(file))?;
+        let name = if file == "-" { Text::new("The input") } else { Text::new(file) };
+        writeln!(out, "{name} is valid, and {verdict}")?;
         for Grant { name, users, groups, paths, access } in &self.grants {
             let what = match access {
                 Access::Execute => "read and execute the programs at",

@@ -143,6 +143,8 @@ fn check_says_what_is_granted_in_plain_words() {
     check("", &[]).exits(0).says("has no grant");
     let policy = "allow = [65534]\n[[grant]]\nname = 'conf'\nusers = [1, 2]\ngroups = 3\n\
                   paths = ['a/*.conf']\naccess = 'read'\n";
+    put(scratch("piped"), 0o666, policy);
+    assert!(sh(&format!("cat piped | '{}' check -", binary().display())).contains("2 grants"));
     check(policy, &[])
         .exits(0)
         .says("conf: uid 1, uid 2 and members of gid 3 may read the files at\n  a/*.conf\n")

@@ -4,7 +4,7 @@ mod accounts;
 mod survey;
 
 use std::fs::{self, Metadata};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -62,8 +62,10 @@ fn load_if(flags: &Flags, accept: fn(Result<()>) -> Result<()>) -> Result<Loaded
     Ok(Loaded { config, warnings })
 }
 
+/// `-` is standard input.
 pub fn review(path: &Path) -> Result<Reviewed> {
-    let (bytes, trust) = read(path)?;
+    let (bytes, trust) =
+        if path == "-" { (contents(io::stdin(), "standard input")?, Ok(())) } else { read(path)? };
     let mut host = Host::default();
     let settings = config::parse(path, &bytes, &mut host)?;
     Ok(Reviewed { settings, warnings: host.warnings(), distrust: trust.err() })
@@ -92,16 +94,19 @@ fn read(path: &Path) -> Result<(Vec<u8>, Result<()>)> {
         return Err(Error::usage(format!("cannot {action}: it is not a regular file"))
             .next("name a TOML file"));
     }
+    let opened = file::reopen(&place, OFlag::O_RDONLY).cannot(&action).map_err(unreadable)?;
+    Ok((contents(opened, &name.to_string())?, trust(path, &metadata)))
+}
+
+fn contents(source: impl Read, name: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let opened = file::reopen(&place, OFlag::O_RDONLY).cannot(&action);
-    opened
-        .and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).cannot(&action))
-        .map_err(unreadable)?;
+    let read = source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+    read.cannot(format_args!("read {name}")).map_err(Error::usage)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(Error::usage(format!("{name} is too large: the limit is 1 MiB"))
             .next("check that it is the right file, or cover several paths with one glob"));
     }
-    Ok((bytes, trust(path, &metadata)))
+    Ok(bytes)
 }
 
 fn trust(path: &Path, opened: &Metadata) -> Result<()> {
