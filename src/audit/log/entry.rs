@@ -52,7 +52,6 @@ pub struct Entry<'a> {
     pub remedy: Option<Str<'a>>,
     pub status: Option<i32>,
     pub signal: Option<Str<'a>>,
-    pub duration_ms: Option<f64>,
     pub change: Option<Str<'a>>,
     pub mode: Option<Str<'a>>,
     pub count: Option<u64>,

@@ -47,11 +47,11 @@ impl LogFile {
     pub fn append(&mut self, lines: &mut &[Box<[u8]>]) -> io::Result<()> {
         while !lines.is_empty() {
             let mut total = 0;
-            let fits = |line: &&Box<[u8]>| {
+            let fitting = lines.iter().take_while(|line| {
                 total += line.len();
                 total <= MAX_WRITE_BYTES
-            };
-            let (chunk, _) = lines.split_at(lines.iter().take_while(fits).count().max(1));
+            });
+            let (chunk, _) = lines.split_at(fitting.count().max(1));
             let bytes = chunk.concat();
             let mut open = self.current()?;
             if open.size > 0 && open.size + bytes.len() as u64 > self.max_bytes {

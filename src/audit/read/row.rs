@@ -168,9 +168,13 @@ impl Row {
         }
     }
 
+    pub(super) fn cure(&mut self, time: Timestamp) {
+        self.problems.iter_mut().filter(|it| it.cured.is_none()).for_each(|it| it.cure(time));
+    }
+
     pub(super) fn conclude(&mut self, last_start_below: Option<Timestamp>) {
         if let Some(time) = last_start_below.filter(|&time| time > self.last) {
-            self.problems.iter_mut().for_each(|problem| problem.cure(time));
+            self.cure(time);
         }
         self.problems.sort_by_key(|problem| problem.last);
         self.state = self.problems.iter().map(|it| it.state).min().unwrap_or(State::Ok);

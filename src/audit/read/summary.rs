@@ -92,8 +92,14 @@ impl Summariser {
         if entry.event == Kind::Exec {
             self.summary.execs += 1;
             self.summary.failed += u64::from(entry.outcome == Some(Outcome::Failed));
-        } else if entry.uid.is_none() && !entry.is_failure() {
-            return;
+        } else if !entry.is_failure() {
+            // A bad exit whose exec has been rotated away has no caller, so anyone may cure it.
+            if let Some(row) = self.rows.get_mut(&None).and_then(|it| it.get_mut(entry.path())) {
+                row.cure(entry.time);
+            }
+            if entry.uid.is_none() {
+                return;
+            }
         }
         let rows = self.rows.entry(entry.uid).or_default();
         let row = match rows.get_mut(entry.path()) {

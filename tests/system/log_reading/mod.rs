@@ -17,6 +17,7 @@ suite! {
     bad_options_are_bad_usage,
     the_summary_follows_an_incident_to_its_cure,
     a_driver_that_starts_and_ends_badly_stands_out,
+    a_fault_that_is_only_partly_known_can_be_cured_too,
     an_unknown_outcome_neither_cures_nor_blames,
     a_flood_of_paths_does_not_hide_another_user,
     a_callers_text_stays_data,
@@ -161,6 +162,17 @@ fn a_driver_that_starts_and_ends_badly_stands_out() {
     story.push(call(3, "init", json!({"status": 0})));
     write(LOG, story.concat());
     assert_eq!(problems(), ["signal cured", "exit-status failing"]);
+}
+
+fn a_fault_that_is_only_partly_known_can_be_cured_too() {
+    let faults = [exit(0, json!({"status": 1})), attempt(1, NOBODY, "nodeagent~uds", "no-search")];
+    write(LOG, faults.clone());
+    log(&["--summary"]).says("Still failing: 2 of 2").says("by an unknown caller");
+    write(
+        LOG,
+        [faults, [attempt(2, NOBODY, DRIVER, "ok"), exit(2, json!({"status": 0}))]].concat(),
+    );
+    log(&["--summary"]).says("Nothing is failing");
 }
 
 fn an_unknown_outcome_neither_cures_nor_blames() {
