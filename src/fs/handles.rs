@@ -79,6 +79,9 @@ pub struct Handles {
 
 impl State {
     fn insert(&mut self, id: HandleId, handle: Handle, backing: Option<BackingId>) {
+        if self.handles.get(&id).is_some_and(|old| old.opening.node != handle.opening.node) {
+            self.remove(id);
+        }
         let node = self.nodes.entry(handle.opening.node).or_insert_with(|| OpenNode {
             backing,
             handles: 0,
