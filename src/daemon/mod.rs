@@ -1,6 +1,8 @@
 //! The life of the serving process: start, takeover, reload, signals and the control socket.
 
 pub mod control;
+#[cfg(test)]
+mod fuzz;
 mod launch;
 mod preflight;
 pub mod registry;

@@ -4,6 +4,8 @@
 //! other is found again by name. If that now leads to another inode the answer is ESTALE, on which
 //! the kernel walks the path anew, and never ENOENT.
 
+#[cfg(test)]
+mod fuzz;
 mod table;
 pub mod watches;
 

@@ -1,0 +1,26 @@
+//! Whatever a daemon has left, its successor refuses it or can hand it on unchanged.
+
+use super::state::{State, VERSION};
+use crate::fuzz;
+use crate::policy::Policy;
+
+const STATE: &str = r#"{"version":1,"mounted":"2024-01-01T00:00:00Z","takeovers":2,
+"greeting":{"request":[1,2],"reply":[3]},"is_clean":true,
+"running":[{"id":"1","path":"a/\\xff","uid":1,"started":{"secs":1,"nanos":2}}],
+"config":{"name":"a","source":"/a","mountpoint":"/b","log":"/c","passthrough":true,
+"caller_memory":true,"context":null,
+"grants":[{"name":"g","users":[1],"groups":[2],"paths":["*/[ab]?"],"access":"read"}]}}"#;
+
+#[test]
+fn daemon_state() {
+    State::parse(STATE.as_bytes()).unwrap();
+    fuzz::run(&[STATE], |input| {
+        let Ok(state) = State::parse(input) else { return };
+        assert_eq!(state.version, VERSION);
+        let saved = serde_json::to_vec(&state).unwrap();
+        let successor = State::parse(&saved).unwrap();
+        assert_eq!(serde_json::to_vec(&successor).unwrap(), saved);
+        assert_eq!((&successor.config, successor.running), (&state.config, state.running));
+        _ = Policy::new(state.config.grants).naming("a/bc".as_ref()).count();
+    });
+}
