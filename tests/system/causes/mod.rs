@@ -2,11 +2,13 @@
 //! caller got, and `why` says the same.
 
 pub mod attempt;
+mod blind_spots;
 pub mod cases;
 
 use std::os::unix::fs::symlink;
 
 use attempt::{fails, starts, through};
+use blind_spots::*;
 use cases::source;
 
 use crate::support::*;
@@ -27,6 +29,10 @@ suite! {
         a_mount_in_place_reads_the_same, the_grant_that_was_needed_is_named,
         a_remedy_says_what_a_grant_can_do, a_symlink_into_the_mount, an_interpreter_on_the_mount,
         a_remembered_interpreter_is_checked_again;
+    [Root] the_cache_settles_some_refusals, a_script_given_to_a_shell_is_only_read,
+        arguments_that_are_too_long_look_like_a_start,
+        a_caller_outside_the_pid_namespace_is_unknown,
+        a_capability_in_a_user_namespace_is_not_counted;
 }
 
 for_each_set!(|attempts| through(Mount::beside(&[]), attempts);
