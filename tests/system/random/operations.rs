@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +13,7 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use rustix::io::{Errno, Result};
 
 use super::acl::{self, Acl};
-use super::{GIDS, NAMES, UIDS, User, mount, path_of, pick, walk};
+use super::{GIDS, NAMES, UIDS, User, mount, path_of, pick, settle, walk};
 use crate::support::*;
 
 const OPERATIONS: usize = 300;
@@ -90,11 +90,27 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
         rustix::process::umask(usual);
         story.push(format!("uid {}, umask {umask:03o}: {operation:?}: {due:?}", user.uid));
         assert_eq!(got, due, "the mount, and a plain directory");
+        if let Operation::OnFile(
+            slot,
+            OnFile::Write(..) | OnFile::WriteAt(..) | OnFile::Allocate(..),
+        ) = operation
+        {
+            sides.iter().flat_map(|side| &side.files[slot]).for_each(clear_idle_setgid);
+        }
     }
     drop(sides);
     assert_same_tree("mnt");
     mount.stop();
     assert_same_tree("source");
+}
+
+/// FUSE leaves setgid on a file that its group cannot execute, where a
+/// write by a user outside that group clears it on other filesystems.
+fn clear_idle_setgid(file: &File) {
+    let inode = file.metadata().unwrap();
+    if inode.is_file() && inode.mode() & 0o2010 == 0o2000 {
+        rustix::fs::fchmod(file, Mode::from(inode.mode() & 0o5777)).unwrap();
+    }
 }
 
 fn assert_same_tree(root: &str) {
@@ -144,8 +160,9 @@ impl OnPath {
             15 => Self::RemoveDirectory,
             16 => Self::Chmod(mode(random)),
             17 => {
-                let (uid, gid) = (pick(random, &UIDS), pick(random, &GIDS));
-                Self::Chown(random.bool().then_some(uid), random.bool().then_some(gid))
+                let (uid, gid) = (random.choice(UIDS), random.choice(GIDS));
+                let (uid, gid) = pick(random, &[(uid, None), (None, gid), (uid, gid)]);
+                Self::Chown(uid, gid)
             }
             18 => {
                 let (tv_sec, nanoseconds) = (random.i64(-LONG_AGO..LONG_AGO), random.i64(0..999));
@@ -212,7 +229,7 @@ impl Side {
                 let times = Timestamps { last_access: time, last_modification: time };
                 rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
-            OnPath::SetAcl(name, acl) => acl.write(path, name)?,
+            OnPath::SetAcl(name, acl) => acl.write(path, name).map(|()| settle(path))?,
             &OnPath::SetXattr(name, flags) => rustix::fs::lsetxattr(path, name, b"value", flags)?,
             &OnPath::RemoveXattr(name) => rustix::fs::lremovexattr(path, name)?,
             OnPath::List => return list(path),
@@ -273,7 +290,9 @@ fn attributes(inode: &Metadata) -> String {
     let (mode, links, uid, gid) = (inode.mode(), inode.nlink(), inode.uid(), inode.gid());
     let size = (!inode.is_dir()).then_some(inode.size());
     let long_ago = SystemTime::UNIX_EPOCH + Duration::from_secs(LONG_AGO as u64);
-    let modified = inode.modified().ok().filter(|&time| time <= long_ago);
+    // What passes through a FIFO never reaches a FUSE daemon.
+    let is_compared = |&time: &_| time <= long_ago && !inode.file_type().is_fifo();
+    let modified = inode.modified().ok().filter(is_compared);
     format!("{mode:o} {links} {uid}:{gid} {size:?} {modified:?}")
 }
 

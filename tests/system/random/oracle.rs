@@ -58,7 +58,9 @@ fn granted(disk: Acl, inode: &Metadata, grants: &[(Tag, u32)]) -> Acl {
     if after == before {
         return disk;
     }
-    after.insert(Tag::Mask, 7);
+    // No wider than it must be: root may run a file that has any execute bit, the mask's included.
+    let masked = after.iter().filter(|(tag, _)| !matches!(tag, Tag::Owner | Tag::Other));
+    after.insert(Tag::Mask, masked.fold(inode.mode() >> 3 & 7, |mask, (_, bits)| mask | bits));
     Acl(after)
 }
 
