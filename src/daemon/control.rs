@@ -33,6 +33,8 @@ pub struct Status {
     pub mounted: Timestamp,
     pub started: Timestamp,
     pub takeovers: u64,
+    /// The FUSE requests that this daemon has served.
+    pub requests: u64,
     /// The daemon's descriptor for the real directory, which a mount in place hides.
     pub source_fd: i32,
     /// The configuration in force.

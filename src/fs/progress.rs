@@ -13,6 +13,7 @@ const STEP: u64 = 4096;
 pub struct Progress {
     file: File,
     saved: AtomicU64,
+    requests: AtomicU64,
     answered_probe: AtomicBool,
 }
 
@@ -27,14 +28,25 @@ impl Progress {
             .open(path)?;
         let mut saved = [0; 8];
         file.read_at(&mut saved, 0)?;
-        Ok(Self { file, saved: u64::from_le_bytes(saved).into(), answered_probe: true.into() })
+        Ok(Self {
+            file,
+            saved: u64::from_le_bytes(saved).into(),
+            requests: 0.into(),
+            answered_probe: true.into(),
+        })
     }
 
     pub(super) fn saw(&self, request: u64) {
+        self.requests.fetch_add(1, Ordering::Relaxed);
         if request > self.saved.load(Ordering::Relaxed).saturating_add(STEP) {
             self.saved.store(request, Ordering::Relaxed);
             _ = self.file.write_at(&request.to_le_bytes(), 0);
         }
+    }
+
+    /// How many this daemon has read, of those that get an answer.
+    pub fn requests(&self) -> u64 {
+        self.requests.load(Ordering::Relaxed)
     }
 
     /// The last request that was read, by this daemon or the one before, has an id in this range.

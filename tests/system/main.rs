@@ -14,34 +14,52 @@ macro_rules! modules {
     };
 }
 
+mod attempts;
 mod causes;
 mod demo;
+mod confinement;
 mod doctor;
+mod faults;
+mod filesystem;
+mod following;
+mod grants;
 mod install;
+mod kubernetes;
 mod log_reading;
 mod log_writing;
 mod mounting;
 mod policy_file;
 mod probe;
 mod random;
+mod reinstalls;
 mod status;
 mod suggest;
+mod takeover;
 mod unit;
 mod why;
 
 modules! {
+    attempts,
     causes,
     demo,
+    confinement,
     doctor,
+    faults,
+    filesystem,
+    following,
+    grants,
     install,
+    kubernetes,
     log_reading,
     log_writing,
     mounting,
     policy_file,
     probe,
     random,
+    reinstalls,
     status,
     suggest,
+    takeover,
     unit,
     why,
 }

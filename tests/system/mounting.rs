@@ -1,11 +1,195 @@
 //! `execfs mount` and `execfs unmount`, and what they say to bad input.
 
+use std::fs::{self, File};
+use std::process::Command;
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+
 use crate::support::*;
 
 suite! {
-    [] an_unknown_command_is_bad_usage;
+    [] an_unknown_command_is_bad_usage, every_help_has_an_example;
+    [Root] a_signal_uncovers_the_directory, unmount_ends_an_idle_daemon, unmount_spares_a_holder,
+        force_cuts_a_holder_off, unmount_works_on_a_dead_or_frozen_mount, a_dead_mount_is_cleared,
+        bad_input_leaves_nothing_mounted, only_root_can_mount, a_missing_device_is_named,
+        a_second_mount_is_refused, create_makes_the_directories, the_mount_has_safe_options,
+        the_control_socket_is_for_root;
 }
 
 fn an_unknown_command_is_bad_usage() {
     execfs(&["frobnicate"]).exits(2).says("Usage");
+}
+
+fn every_help_has_an_example() {
+    let help = execfs(&["--help"]).exits(0).stdout;
+    let listed =
+        help.lines().skip_while(|line| *line != "Commands:").take_while(|line| !line.is_empty());
+    let commands: Vec<_> = listed
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .filter(|word| !["", "help"].contains(word))
+        .collect();
+    assert_eq!(commands.len(), 12, "{commands:?}");
+    for command in commands {
+        execfs(&[command, "--help"]).exits(0).says("Example");
+    }
+}
+
+fn nothing_is_mounted() -> bool {
+    !fs::read_to_string("/proc/self/mounts").unwrap().contains("fuse.execfs")
+}
+
+fn a_signal_uncovers_the_directory() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    for signal in [Signal::TERM, Signal::INT] {
+        let mut mount = Mount::in_place(&[]);
+        assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+        assert!(mount.end(signal).success());
+        assert!(nothing_is_mounted());
+        assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Err(Errno::ACCESS));
+        assert_eq!(log_lines(&mount.log).last().unwrap()["reason"], "signal");
+    }
+    assert_eq!(log_lines("exec.jsonl").iter().filter(|line| line["event"] == "exec").count(), 2);
+    execfs(&["unmount"]).exits(1).says("no execfs mount");
+}
+
+fn unmount_ends_an_idle_daemon() {
+    for dir in ["source", "mnt"] {
+        let mut mount = Mount::beside(&[]);
+        execfs(&["unmount", dir]).exits(0).says("Unmounted");
+        assert!(nothing_is_mounted() && mount.daemon.wait().unwrap().success());
+        assert_eq!(log_lines(&mount.log).last().unwrap()["reason"], "unmounted");
+    }
+}
+
+fn unmount_spares_a_holder() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    let mut mount = Mount::in_place(&[]);
+    sh("mkdir held; mount --bind source held");
+    execfs(&["unmount", "source"]).exits(0).says("goes on serving");
+    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Err(Errno::ACCESS));
+    assert_eq!(exec_as(NOBODY, scratch("held").join(DRIVER)), Ok(true));
+    sh("umount --lazy held");
+    assert!(mount.daemon.wait().unwrap().success());
+}
+
+fn force_cuts_a_holder_off() {
+    let mut mount = Mount::in_place(&[]);
+    sh("mkdir held; mount --bind source held");
+    execfs(&["unmount", "--force", "source"]).exits(0);
+    assert!(mount.daemon.wait().unwrap().success());
+    assert_eq!(File::open("held/absent").map_err(errno).err(), Some(Errno::NOTCONN));
+}
+
+fn unmount_works_on_a_dead_or_frozen_mount() {
+    put("source/file", 0o644, "real");
+    Mount::in_place(&[]).end(Signal::KILL);
+    execfs(&["unmount", "source/"]).exits(0);
+    assert_eq!(fs::read("source/file").unwrap(), b"real");
+
+    Mount::in_place(&[]).end(Signal::KILL);
+    sh("rm -r /run/execfs");
+    execfs(&["unmount", "source"]).exits(0);
+
+    Mount::in_place(&[]).freeze();
+    execfs(&["unmount", "source"]).exits(0);
+    assert!(nothing_is_mounted());
+}
+
+fn a_dead_mount_is_cleared() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    Mount::in_place(&[]).end(Signal::KILL);
+    let mount = Mount::in_place(&[]);
+    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+    assert_eq!(mount.events("start")[1]["crashed"], true);
+    mount.stop();
+    assert!(nothing_is_mounted());
+}
+
+fn bad_input_leaves_nothing_mounted() {
+    sh("mkdir -p source/inner mnt dead frozen; touch file; ln -s source link; ln -s source/log sly.jsonl
+        mount -t tmpfs -o ro tmpfs frozen; echo 'colour = 1' >bad.toml; echo >source/policy.toml
+        exec 3<>/dev/fuse; mount -i -t fuse.other -o fd=3,rootmode=40000,user_id=0,group_id=0 other dead");
+    let cases: [(&[&str], i32, &str); 14] = [
+        (&["absent"], 2, "does not exist"),
+        (&["source", "absent"], 2, "does not exist"),
+        (&["file"], 2, "is not a directory"),
+        (&["source", "file/below"], 2, "is not a directory"),
+        (&["source", "link/inner"], 2, "is inside the source"),
+        (&["source/inner", "source"], 2, "is inside the mount point"),
+        (&["source", "dead"], 1, "dead fuse.other mount is in the way"),
+        (&["source", "--log", "link/new/log"], 2, "inside the mount"),
+        (&["source", "mnt", "--log", "mnt/log"], 2, "inside the mount"),
+        (&["source", "--log", "sly.jsonl"], 2, "log"),
+        (&["source", "--log", "frozen/log"], 2, "Read-only file system"),
+        (&["source", "--config", "source/policy.toml"], 2, "inside the mount"),
+        (&["source", "--config", "bad.toml"], 2, "colour"),
+        (&["source", "--allow", "no-such-user"], 2, "no-such-user"),
+    ];
+    for (arguments, status, words) in cases {
+        let log: &[&str] =
+            if arguments.contains(&"--log") { &[] } else { &["--log", "exec.jsonl"] };
+        execfs(&[&["mount"], arguments, log].concat()).exits(status).says(words).says("next: ");
+        assert!(nothing_is_mounted());
+    }
+    assert_eq!(sh("ls source"), "inner\npolicy.toml\n");
+}
+
+fn only_root_can_mount() {
+    fs::copy(binary(), "execfs").unwrap();
+    for command in ["mount", "unmount"] {
+        as_user(NOBODY, || finish(Command::new("./execfs").args([command, "."])))
+            .exits(1)
+            .says("only root")
+            .says("sudo");
+    }
+}
+
+fn a_missing_device_is_named() {
+    sh("mkdir source; mount -t tmpfs tmpfs /dev; mknod /dev/null c 1 3");
+    execfs(&["mount", "source", "--log", "exec.jsonl"])
+        .exits(1)
+        .says("/dev/fuse")
+        .says("modprobe fuse");
+}
+
+fn a_second_mount_is_refused() {
+    let mount = Mount::in_place(&[]);
+    fs::create_dir("mnt").unwrap();
+    for places in [&["source"][..], &["source", "mnt"], &["mnt", "source"]] {
+        execfs(&[&["mount", "--log", "other.jsonl"], places].concat())
+            .exits(1)
+            .says("already mounted by execfs");
+    }
+    mount.stop();
+    assert!(nothing_is_mounted());
+}
+
+fn create_makes_the_directories() {
+    let mut daemon = Command::new(binary())
+        .args(["mount", "--create", "a/b/c", "--log", "exec.jsonl"])
+        .spawn()
+        .unwrap();
+    wait_until("the mount", || is_mounted("a/b/c"));
+    execfs(&["unmount", "a/b/c"]).exits(0);
+    assert!(daemon.wait().unwrap().success());
+    assert_eq!(sh("stat -c %a a a/b/c"), "755\n755\n");
+}
+
+fn the_mount_has_safe_options() {
+    put("source/only", 0o644, "");
+    let _mount = Mount::beside(&[]);
+    let mounts = sh("grep fuse.execfs /proc/self/mounts");
+    assert_eq!(mounts.lines().count(), 1, "{mounts}");
+    for option in ["nosuid", "nodev", "default_permissions", "allow_other"] {
+        assert!(mounts.contains(option), "{mounts}");
+    }
+    assert_eq!(sh("ls -A mnt"), "only\n");
+}
+
+fn the_control_socket_is_for_root() {
+    let mount = Mount::beside(&[]);
+    let socket = run_directory(&mount.point).join("control");
+    let connect = || std::os::unix::net::UnixStream::connect(&socket).map_err(errno).err();
+    assert_eq!((as_user(NOBODY, connect), connect()), (Some(Errno::ACCESS), None));
 }

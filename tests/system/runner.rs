@@ -23,6 +23,8 @@ pub enum Need {
     Tool(&'static str),
     /// A kernel of at least this version.
     Linux(u32, u32),
+    /// This kind of processor.
+    Architecture(&'static str),
     /// The binaries for `e2e/control-plane`.
     Kubernetes,
     /// The test runs inside `e2e/with-systemd`.
@@ -64,6 +66,7 @@ impl Need {
             Self::Linux(major, minor) => {
                 (kernel() >= (major, minor), format!("Linux {major}.{minor}"))
             }
+            Self::Architecture(name) => (env::consts::ARCH == name, name.into()),
             Self::Kubernetes => {
                 (env::var_os("KUBE_BIN").is_some(), "Kubernetes binaries in KUBE_BIN".into())
             }

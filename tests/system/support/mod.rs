@@ -5,6 +5,8 @@ pub mod container;
 pub mod kubernetes;
 mod mount;
 pub mod systemd;
+pub mod supervisor;
+pub mod watcher;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-pub use mount::Mount;
+pub use mount::{Mount, daemon_status, grant, run_directory};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use serde_json::Value;
@@ -101,6 +103,51 @@ pub fn errno_name(errno: Errno) -> String {
     format!("{:?}", nix::errno::Errno::from_raw(errno.raw_os_error()))
 }
 
+/// Stops a process, and returns once every one of its threads has stopped.
+pub fn freeze(pid: u32) {
+    sh(&format!("kill -STOP {pid}"));
+    wait_until("the process to stop", || {
+        thread_files(pid, "status").all(|status| status.contains("State:\tT"))
+    });
+}
+
+/// What is in the file `name` of each thread of a process.
+pub fn thread_files(pid: u32, name: &str) -> impl Iterator<Item = String> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    tasks.filter_map(move |task| fs::read_to_string(task.path().join(name)).ok())
+}
+
+/// Builds a static program from `tests/fixtures/NAME.c`, in the test's directory.
+pub fn compile(name: &str, options: &[&str]) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/{name}.c"));
+    finish(Command::new("cc").args(["-static", "-o", name]).args(options).arg(source)).exits(0);
+    scratch(name)
+}
+
+/// A real program that succeeds.
+pub fn program() -> Vec<u8> {
+    fs::read("/bin/true").unwrap()
+}
+
+/// How many rounds to run of a test that repeats something: fewer under emulation.
+pub fn rounds(full: usize) -> usize {
+    full.div_ceil(std::env::var("EXECFS_TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap()))
+}
+
+/// Runs `background` over and over on another thread, for as long as `work` takes.
+pub fn meanwhile<T>(mut background: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
+    let (_working, done) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(move |scope| {
+        let _working = _working;
+        scope.spawn(move || {
+            while done.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
+                background();
+            }
+        });
+        work()
+    })
+}
+
 /// The binary under test.
 pub fn binary() -> PathBuf {
     std::env::var_os("EXECFS").map_or(env!("CARGO_BIN_EXE_execfs").into(), PathBuf::from)
@@ -176,4 +223,22 @@ pub fn log_lines(path: impl AsRef<Path>) -> Vec<Value> {
 pub fn is_mounted(path: impl AsRef<Path>) -> bool {
     let entry = format!(" {} fuse.execfs ", scratch(path).display());
     fs::read_to_string("/proc/self/mounts").unwrap().contains(&entry)
+}
+
+/// Holds up each `call` of process `pid` for so many microseconds, until the tracer is killed.
+pub fn delay(pid: u32, call: &str, microseconds: u32) -> std::process::Child {
+    let (trace, inject) =
+        (format!("--trace={call}"), format!("--inject={call}:delay_exit={microseconds}"));
+    let tracer = Command::new("strace")
+        .args(["-fqq", "-o/dev/null", &trace, &inject, "-p", &pid.to_string()])
+        .spawn()
+        .unwrap();
+    wait_until("strace to attach", || {
+        thread_files(pid, "status").all(|status| !status.contains("TracerPid:\t0\n"))
+    });
+    tracer
+}
+
+pub fn is_in_syscall(pid: u32, number: libc::c_long) -> bool {
+    thread_files(pid, "syscall").any(|line| line.starts_with(&format!("{number} ")))
 }

@@ -1,13 +1,15 @@
 //! A running `execfs mount`.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::{binary, is_mounted, log_lines, scratch, wait_for, wait_until};
+use super::{binary, execfs, freeze, is_mounted, log_lines, put, scratch, wait_for, wait_until};
 
 pub struct Mount {
     pub point: PathBuf,
@@ -81,6 +83,32 @@ impl Mount {
         })
     }
 
+    /// What the daemon says on its control socket.
+    pub fn status(&self) -> Value {
+        daemon_status(&self.point)
+    }
+
+    /// Starts with `policy.toml`, which gives nobody `execute` on `paths`.
+    pub fn granting(paths: &[&str]) -> Self {
+        grant(paths);
+        Self::beside(&["--config", scratch("policy.toml").to_str().unwrap()])
+    }
+
+    pub fn reload_granting(&self, paths: &[&str]) {
+        grant(paths);
+        execfs(&["reload", self.point.to_str().unwrap()]).exits(0);
+    }
+
+    /// How many descriptors the daemon has open.
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.daemon.id())).unwrap().count()
+    }
+
+    /// Returns once every thread of the daemon has stopped.
+    pub fn freeze(&self) {
+        freeze(self.daemon.id());
+    }
+
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process(Pid::from_child(&self.daemon), signal).unwrap();
     }
@@ -95,4 +123,26 @@ impl Mount {
         assert!(self.end(Signal::TERM).success());
         self.events("exec")
     }
+}
+
+/// Writes a `policy.toml` that gives nobody `execute` on `paths`.
+pub fn grant(paths: &[&str]) {
+    let grant = format!(
+        "[[grant]]\nname = 'test'\nusers = [65534]\npaths = {paths:?}\naccess = 'execute'\n"
+    );
+    put(scratch("policy.toml"), 0o644, if paths.is_empty() { "" } else { &grant });
+}
+
+/// The run directory of the mount at `point`, found without a request to it.
+pub fn run_directory(point: &Path) -> PathBuf {
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
+    let line =
+        mounts.lines().rfind(|line| line.contains(&format!(" /execfs {} ", point.display())));
+    Path::new("/run/execfs").join(line.unwrap().split(' ').nth(2).unwrap())
+}
+
+pub fn daemon_status(point: &Path) -> Value {
+    let mut control = UnixStream::connect(run_directory(point).join("control")).unwrap();
+    control.write_all(b"\"status\"\n").unwrap();
+    serde_json::from_reader::<_, Value>(control).unwrap()["Ok"].take()
 }

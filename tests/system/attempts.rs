@@ -1,0 +1,236 @@
+//! One line for each exec, with the right caller, and none for anything else.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::process::Command;
+
+use rustix::io::Errno;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+suite! {
+    [Root] six_thousand_attempts_give_six_thousand_lines, the_caller_is_described, a_secret_stays_out,
+        a_container_is_recognised, without_memory_the_log_says_less, a_bound_directory_keeps_its_path,
+        an_exec_by_descriptor_is_logged, a_warm_stat_makes_no_request, a_warm_exec_makes_few_requests;
+    [Root, Linux(6, 15)] the_end_of_a_driver_is_logged;
+    [Root, Tool("cc")] a_thread_that_retries_gets_a_line_each_time;
+    [Root, Tool("cc"), Architecture("x86_64")] a_32_bit_caller_is_understood;
+}
+
+fn fields(line: &Value, names: &[&str]) -> Value {
+    names.iter().map(|&name| line[name].clone()).collect()
+}
+
+fn six_thousand_attempts_give_six_thousand_lines() {
+    put(scratch("source").join(DRIVER), 0o550, program());
+    put("source/a/open", 0o755, program());
+    put("source/a/plain", 0o644, "");
+    let mount = Mount::beside(&[]);
+    let each = rounds(1000);
+    let attempt = |uid, paths: [&str; 3]| {
+        as_user(uid, || {
+            for round in 0..each {
+                assert_eq!(
+                    paths.map(|path| exec(mount.path(path)).err()),
+                    [None, Some(Errno::ACCESS), Some(Errno::NOENT)]
+                );
+                if round % 50 == 0 {
+                    sh(
+                        "for f in mnt/*/* mnt/a/absent; do stat $f || :; cat $f || :; /usr/bin/test -x $f || :; done >/dev/null",
+                    );
+                }
+            }
+        });
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| attempt(NOBODY, [DRIVER, "a/plain", "a/absent"]));
+        attempt(STRANGER, ["a/open", DRIVER, "absent/absent"]);
+    });
+
+    let lines = mount.stop();
+    let expected = [
+        json!([NOBODY, DRIVER, "ok"]),
+        json!([NOBODY, "a/plain", "not-executable"]),
+        json!([NOBODY, "a/absent", "missing-file"]),
+        json!([STRANGER, "a/open", "ok"]),
+        json!([STRANGER, DRIVER, "no-permission"]),
+        json!([STRANGER, "absent/absent", "missing-directory"]),
+    ];
+    let count = |kind: Value| {
+        lines.iter().filter(|line| fields(line, &["uid", "path", "cause"]) == kind).count()
+    };
+    assert_eq!((lines.len(), expected.map(count)), (6 * each, [each; 6]));
+    assert_eq!(lines.iter().map(|line| &line["id"]).collect::<HashSet<_>>().len(), 6 * each);
+}
+
+fn the_caller_is_described() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    let mount = Mount::beside(&[]);
+    let mut child = as_ids(NOBODY, 55, &[66, 77], || {
+        Command::new(mount.path(DRIVER)).arg("attach").spawn().unwrap()
+    });
+    child.wait().unwrap();
+    let mut line = mount.stop().remove(0);
+    assert!(line["time"].take().as_str().unwrap().ends_with('Z') && line["id"].take().is_string());
+    let expected = json!({
+        "v": 1, "time": null, "host": sh("uname -n").trim(), "mount": scratch("mnt"), "event": "exec", "id": null,
+        "path": DRIVER, "verb": "attach", "pid": child.id(), "uid": NOBODY, "gid": 55, "groups": [66, 77],
+        "exe": std::env::current_exe().unwrap(), "container": null, "pod_uid": null,
+        "outcome": "started", "errno": null, "cause": "ok", "grant": "default", "detail": null, "remedy": null,
+    });
+    assert_eq!(line, expected);
+}
+
+fn a_secret_stays_out() {
+    put(scratch("source").join(DRIVER), 0o550, "#!/bin/sh\nexit 1");
+    let mut daemon = Command::new(binary());
+    daemon.stderr(File::create("messages").unwrap());
+    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
+    for (uid, path) in [(NOBODY, DRIVER), (STRANGER, DRIVER), (NOBODY, "a/absent")] {
+        for arguments in [["mount", "CANARY"], ["CANARY", "init"], ["init CANARY", ""]] {
+            _ = as_user(uid, || {
+                Command::new(mount.path(path)).args(arguments).env("CANARY", "CANARY").status()
+            });
+        }
+    }
+    mount.wait_for(9, "exec");
+    let commands: [&[&str]; 5] = [
+        &["log"],
+        &["log", "--summary"],
+        &["status", "--json"],
+        &["status", "--prometheus"],
+        &["suggest"],
+    ];
+    let mut outputs = commands.map(|command| format!("{:?}", execfs(command))).join("");
+    let verbs: Vec<_> = mount.stop().iter().map(|line| line["verb"].clone()).collect();
+    outputs += &sh("cat exec.jsonl messages");
+    assert!(outputs.contains(DRIVER) && !outputs.contains("CANARY"), "{outputs}");
+    assert_eq!(verbs.iter().filter(|verb| !verb.is_null()).collect::<Vec<_>>(), ["mount"; 3]);
+}
+
+fn a_container_is_recognised() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    let mount = Mount::beside(&[]);
+    let (id, pod) = ("0123456789abcdef".repeat(4), "8f0e2a6c-1b3d-4e5f-9a7b-0c1d2e3f4a5b");
+    // A hierarchy of our own, with no controller, which goes away with its mount.
+    sh(&format!(
+        "mkdir cgroup; mount -t cgroup -o none,name=execfs-test cgroup cgroup; own=$(mktemp -d cgroup/XXXXXX)
+        mkdir -p $own/kubepods/burstable/pod{pod}/{id}
+        sh -c \"echo 0 >$own/kubepods/burstable/pod{pod}/{id}/cgroup.procs; exec mnt/{DRIVER}\"
+        until find $own -depth -type d -delete; do :; done"
+    ));
+    assert_eq!(fields(&mount.stop()[0], &["container", "pod_uid"]), json!([id, pod]));
+}
+
+fn without_memory_the_log_says_less() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    put("source/closed/driver", 0o755, SCRIPT);
+    chmod("source/closed", 0o700);
+    let mount = Mount::beside(&["--no-caller-memory"]);
+    let cases = [
+        (NOBODY, DRIVER, DRIVER, "ok"),
+        (STRANGER, DRIVER, DRIVER, "no-permission"),
+        (STRANGER, "closed/driver", "closed", "no-search"),
+        (NOBODY, "closed/absent", "closed/absent", "missing-file"),
+        (NOBODY, "absent/driver", "absent", "missing-directory"),
+    ];
+    for (number, (uid, path, known, cause)) in cases.into_iter().enumerate() {
+        _ = exec_as(uid, mount.path(path));
+        let line = &mount.wait_for(number + 1, "exec")[number];
+        assert_eq!(fields(line, &["path", "verb", "cause"]), json!([known, null, cause]));
+    }
+}
+
+fn a_bound_directory_keeps_its_path() {
+    put("source/uds/uds", 0o755, SCRIPT);
+    chmod("source/uds", 0o700);
+    let mount = Mount::beside(&[]);
+    sh("mkdir elsewhere; mount --bind mnt/uds elsewhere");
+    for path in [scratch("elsewhere/uds"), "elsewhere/uds".into(), mount.path("uds/uds")] {
+        assert_eq!(exec_as(STRANGER, path), Err(Errno::ACCESS));
+    }
+    let lines: Vec<_> = mount.stop().iter().map(|line| fields(line, &["path", "cause"])).collect();
+    assert_eq!(lines, vec![json!(["uds/uds", "no-search"]); 3]);
+}
+
+fn an_exec_by_descriptor_is_logged() {
+    put(scratch("source").join(DRIVER), 0o550, program());
+    let mount = Mount::beside(&[]);
+    sh(&format!("exec 3<mnt/{DRIVER}; /proc/self/fd/3 init"));
+    assert_eq!(fields(&mount.stop()[0], &["path", "verb", "cause"]), json!([DRIVER, "init", "ok"]));
+}
+
+fn requests_for(mount: &Mount, work: impl Fn()) -> u64 {
+    let requests = || mount.status()["requests"].as_u64().unwrap();
+    work();
+    // Rounded, since the last RELEASE comes in the background.
+    let before = requests();
+    (0..100).for_each(|_| work());
+    (requests() - before + 50) / 100
+}
+
+fn a_warm_stat_makes_no_request() {
+    put(scratch("source").join(DRIVER), 0o550, program());
+    let mount = Mount::beside(&[]);
+    let stat = || as_user(NOBODY, || drop(fs::metadata(mount.path(DRIVER)).unwrap()));
+    stat();
+    let before = mount.status()["requests"].clone();
+    (0..100).for_each(|_| stat());
+    assert_eq!(mount.status()["requests"], before);
+}
+
+fn a_warm_exec_makes_few_requests() {
+    put(scratch("source").join(DRIVER), 0o550, program());
+    for options in [&[][..], &["--no-passthrough"]] {
+        let mount = Mount::beside(options);
+        let requests = |uid, path| requests_for(&mount, || _ = exec_as(uid, mount.path(path)));
+        // OPEN and RELEASE; GETATTR and the ACL; LOOKUP.
+        assert_eq!(
+            [requests(NOBODY, DRIVER), requests(STRANGER, DRIVER), requests(NOBODY, "absent/a")],
+            [2, 2, 1]
+        );
+        mount.stop();
+    }
+}
+
+fn the_end_of_a_driver_is_logged() {
+    put("source/a/fails", 0o755, "#!/bin/sh\nsleep 0.1; exit 3");
+    put("source/a/crashes", 0o755, "#!/bin/sh\nkill -SEGV $$");
+    put("source/a/never-starts", 0o755, "#!/absent");
+    let mount = Mount::beside(&[]);
+    for (number, name) in ["a/never-starts", "a/fails", "a/crashes"].into_iter().enumerate() {
+        _ = exec(mount.path(name));
+        mount.wait_for(number, "exit");
+    }
+    let (exits, execs) = (mount.events("exit"), mount.stop());
+    let id = |path| &execs.iter().find(|line| line["path"] == path).unwrap()["id"];
+    let ends: Vec<_> = exits.iter().map(|line| fields(line, &["id", "status", "signal"])).collect();
+    assert_eq!(ends, [json!([id("a/fails"), 3, null]), json!([id("a/crashes"), null, "SIGSEGV"])]);
+    assert!(exits[0]["duration_ms"].as_f64().unwrap() >= 100.0);
+}
+
+fn a_thread_that_retries_gets_a_line_each_time() {
+    let retry = compile("retry", &[]);
+    put("source/a/empty", 0o755, "");
+    put("source/a/plain", 0o644, "");
+    sh("ln -s empty source/a/link; ln -s /absent source/a/out");
+    let mount = Mount::beside(&[]);
+    let paths = ["a/absent", "a/empty", "a/plain", "a/link", "a/out"];
+    for path in paths {
+        finish(Command::new(&retry).arg(mount.path(path))).exits(0);
+    }
+    let lines = mount.stop();
+    assert_eq!(paths.map(|path| lines.iter().filter(|line| line["path"] == path).count()), [3; 5]);
+    assert_eq!(lines.len(), 15);
+}
+
+fn a_32_bit_caller_is_understood() {
+    let caller = compile("i386", &["-m32", "-nostdlib", "-fno-pie", "-no-pie"]);
+    let mount = Mount::beside(&[]);
+    finish(&mut Command::new(caller)).exits(libc::ENOENT);
+    assert_eq!(
+        fields(&mount.stop()[0], &["path", "verb", "cause"]),
+        json!(["absent~uds/uds", "init", "missing-directory"])
+    );
+}

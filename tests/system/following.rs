@@ -1,0 +1,264 @@
+//! Changes in the source show through the mount, in the log, and to a watcher such as Kubernetes.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Command, Stdio};
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::watcher::Watcher;
+use crate::support::*;
+
+suite! {
+    [Root, Tool("setfacl")] nothing_stays_stale, nothing_stays_stale_without_passthrough;
+    [Root, Tool("setfacl"), Tool("strace")] nothing_stays_stale_without_watches;
+    [Root] each_change_is_announced_and_logged, no_event_would_start_a_stream_of_errors,
+        a_reload_that_gives_more_is_announced, a_change_through_the_mount_names_its_author,
+        an_open_file_shows_new_contents, an_overflow_is_caught_up_with, a_bound_directory_lives_on,
+        rook_installs_through_the_mount, a_socket_belongs_to_its_side;
+    [Root, Tool("inotifywait")] inotifywait_sees_a_change;
+}
+
+const INSTALL: &str = "echo '#!/bin/sh' >.uds; chmod 550 .uds; mv .uds uds";
+
+fn install(side: &str, directory: &str) {
+    sh(&format!("mkdir -p {side}/{directory}; cd {side}/{directory}; {INSTALL}"));
+}
+
+fn follow_changes(mount: Mount) {
+    let changes = [
+        "mkdir -p a/deep; echo one >a/file; echo one >a/deep/file",
+        "echo three >a/file",
+        "echo other >a/file",
+        "cp -p a/file .same; tr a-z A-Z <.same >a/file; touch -r .same a/file; rm .same",
+        "chmod 600 a/file; chown 5:6 a/deep/file; chmod 700 a/deep",
+        "setfacl -m u:1234:r a/file",
+        "setfacl -m u:1234:- a/file",
+        "echo new >a/.new; mv a/.new a/file",
+        "mv a/deep a/moved; mkdir a/deep",
+        "mv a b; mkdir a; echo again >a/file",
+        "rm -r b; rm a/file; ln -s absent a/file",
+        "chmod 711 .",
+    ];
+    // By name, since a listing would hide a name that is stale.
+    let describe = |side: &str| {
+        let paths = ". a a/file a/deep a/deep/file a/moved/file b/file";
+        sh(&format!(
+            "cd {side}; for f in {paths}; do stat -c '%n %F %s %a %u %g %Y' $f; getfacl -cn $f; cat $f; done 2>&1 || :"
+        ))
+    };
+    for change in changes {
+        describe("mnt");
+        sh(&format!("cd source; {change}"));
+        wait_until(change, || describe("mnt") == describe("source"));
+    }
+    mount.stop();
+}
+
+fn nothing_stays_stale() {
+    follow_changes(Mount::granting(&[]));
+}
+
+fn nothing_stays_stale_without_passthrough() {
+    put("policy.toml", 0o644, "");
+    follow_changes(Mount::beside(&["--config", "policy.toml", "--no-passthrough"]));
+}
+
+fn nothing_stays_stale_without_watches() {
+    put("policy.toml", 0o644, "");
+    let mut daemon = Command::new("strace");
+    daemon.args([
+        "-Dfqq",
+        "--seccomp-bpf",
+        "-o/dev/null",
+        "--trace=inotify_add_watch",
+        "--inject=inotify_add_watch:error=ENOSPC",
+    ]);
+    daemon.arg(binary()).stderr(File::create("messages").unwrap());
+    let mount = Mount::start_with(daemon, "source", "mnt", &["--config", "policy.toml"]);
+    let watcher = Watcher::new(&mount.point);
+    install("source", "nodeagent~uds");
+    watcher.wait_for("nodeagent~uds");
+    assert_eq!(mount.status()["features"]["watching"], false);
+    assert!(sh("cat messages").contains("out of inotify watches"));
+    follow_changes(mount);
+}
+
+fn each_change_is_announced_and_logged() {
+    let mount = Mount::beside(&[]);
+    let watcher = Watcher::new(&mount.point);
+    let changes = [
+        (
+            "mkdir .new; echo '#!/bin/sh' >.new/uds; chmod 550 .new/uds; mv .new nodeagent~uds"
+                .into(),
+            "installed",
+            "0550",
+        ),
+        (format!("cd nodeagent~uds; {INSTALL}"), "replaced", "0550"),
+        ("echo true >>nodeagent~uds/uds".into(), "replaced", "0550"),
+        ("chmod 500 nodeagent~uds/uds".into(), "permissions", "0500"),
+    ];
+    for (number, (command, change, mode)) in changes.into_iter().enumerate() {
+        let times = "stat -c '%y %z' . *";
+        let before =
+            sh(&format!("cd source; {command}; cd {}; {times}", scratch("source").display()));
+        assert_eq!(watcher.wait_for("nodeagent~uds"), [""; 0]);
+        // The event is for a driver that is there to be probed.
+        assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+        let line = mount.wait_for(number + 1, "change").remove(number);
+        assert_eq!(
+            json!([line["path"], line["change"], line["mode"], line["uid"]]),
+            json!([DRIVER, change, mode, null])
+        );
+        assert_eq!(sh(&format!("cd source; {times}")), before);
+    }
+    sh("rm -r source/nodeagent~uds");
+    assert_eq!(mount.wait_for(5, "change")[4]["change"], "removed");
+}
+
+/// The events up to one that is raised on purpose, which comes after any that were due.
+fn events_so_far(watcher: &Watcher) -> Vec<String> {
+    install("source", "~last");
+    watcher.wait_for("~last")
+}
+
+fn no_event_would_start_a_stream_of_errors() {
+    install("source", "removed~uds");
+    install("source", "quiet~uds");
+    let mount = Mount::beside(&[]);
+    let watcher = Watcher::new(&mount.point);
+    sh(
+        "cd source; mkdir empty~uds slow~uds; chmod 750 empty~uds; rm removed~uds/uds; echo >quiet~uds/.uds; echo >quiet~uds/notes",
+    );
+    let mut slow = File::create("source/slow~uds/uds").unwrap();
+    slow.write_all(b"#!/bin").unwrap();
+    chmod("source/slow~uds/uds", 0o550);
+    assert_eq!(exec_as(NOBODY, mount.path("quiet~uds/uds")), Ok(true));
+    assert_eq!(events_so_far(&watcher), [""; 0]);
+
+    drop(slow);
+    assert_eq!(watcher.wait_for("slow~uds"), [""; 0]);
+    assert_eq!(events_so_far(&watcher), [""; 0], "an event was echoed");
+}
+
+fn a_reload_that_gives_more_is_announced() {
+    ["a~uds", "b~uds", "c~uds"].into_iter().for_each(|directory| install("source", directory));
+    let mount = Mount::granting(&["a~uds/uds", "b~uds/uds"]);
+    let watcher = Watcher::new(&mount.point);
+    mount.reload_granting(&["b~uds/uds", "c~uds/uds"]);
+    assert_eq!(watcher.wait_for("c~uds"), [""; 0]);
+    assert_eq!(events_so_far(&watcher), [""; 0]);
+}
+
+fn a_change_through_the_mount_names_its_author() {
+    sh("mkdir -m 777 source");
+    let mount = Mount::beside(&[]);
+    as_user(STRANGER, || install("mnt", "nodeagent~uds"));
+    let line = mount.wait_for(1, "change").remove(0);
+    assert_eq!(json!([line["change"], line["uid"]]), json!(["installed", STRANGER]));
+    assert!(line["exe"].as_str().unwrap().ends_with("/mv"), "{line}");
+    install("source", "nodeagent~uds");
+    assert!(mount.wait_for(2, "change")[1]["uid"].is_null());
+    fs::remove_file(mount.path(DRIVER)).unwrap();
+    let line = mount.wait_for(3, "change").remove(2);
+    assert_eq!(json!([line["change"], line["pid"]]), json!(["removed", std::process::id()]));
+}
+
+fn an_open_file_shows_new_contents() {
+    put("source/file", 0o644, "old");
+    let _mount = Mount::beside(&["--no-passthrough"]);
+    let (file, mut contents) = (File::open("mnt/file").unwrap(), [0; 3]);
+    file.read_exact_at(&mut contents, 0).unwrap();
+    sh("touch -r source/file then; printf new 1<>source/file; touch -r then source/file");
+    wait_until("the new contents", || {
+        file.read_exact_at(&mut contents, 0).is_ok() && contents == *b"new"
+    });
+}
+
+fn an_overflow_is_caught_up_with() {
+    sh("mkdir source; mount -t tmpfs -o mode=755 tmpfs source");
+    put("source/a/gone", 0o644, "");
+    install("source", "nodeagent~uds");
+    let mut daemon = Command::new(binary());
+    daemon.stderr(File::create("messages").unwrap());
+    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
+    let watcher = Watcher::new(&mount.point);
+    sh("stat mnt/a/gone mnt/nodeagent~uds/uds");
+    mount.freeze();
+    let queue: usize = sh("cat /proc/sys/fs/inotify/max_queued_events").trim().parse().unwrap();
+    (0..queue).for_each(|number| drop(File::create(format!("source/a/.{number}"))));
+    sh(
+        "rm source/a/gone; chmod 500 source/nodeagent~uds/uds; echo true >>source/nodeagent~uds/uds",
+    );
+    mount.signal(Signal::CONT);
+    watcher.wait_for("nodeagent~uds");
+    wait_until("the changes", || {
+        fs::metadata("mnt/a/gone").is_err() && sh("stat -c %s mnt/nodeagent~uds/uds") == "15\n"
+    });
+    assert!(sh("cat messages").contains("checked again"));
+}
+
+fn a_bound_directory_lives_on() {
+    install("source", "nodeagent~uds");
+    let mount = Mount::granting(&[]);
+    sh(
+        "mkdir driver; mount --bind mnt/nodeagent~uds driver; mkdir mnt/point; mount -t tmpfs tmpfs mnt/point",
+    );
+    mount.reload_granting(&[DRIVER]);
+    install("source", "nodeagent~uds");
+    sh("chmod 750 source/nodeagent~uds source/point; touch source/nodeagent~uds");
+    mount.wait_for(1, "change");
+    install(".", "driver");
+    assert_eq!([exec_as(NOBODY, "driver/uds"), exec_as(NOBODY, mount.path(DRIVER))], [Ok(true); 2]);
+    sh("mountpoint driver; mountpoint mnt/point");
+}
+
+fn rook_installs_through_the_mount() {
+    let mount = Mount::in_place(&[]);
+    for _ in 0..2 {
+        sh(
+            "cd source; mkdir -p -m 750 rook~rook; cd rook~rook; cp /bin/true .rook; chmod 755 .rook; rm -f rook .rook.sock; mv .rook rook",
+        );
+        let socket = mount.path("rook~rook/.rook.sock");
+        let _listener = UnixListener::bind(&socket).unwrap();
+        chmod(&socket, 0o600);
+        assert_eq!(exec_as(NOBODY, mount.path("rook~rook/rook")), Ok(true));
+        assert!(UnixStream::connect(&socket).is_ok());
+        assert_eq!(
+            as_user(NOBODY, || UnixStream::connect(&socket)).map_err(errno).err(),
+            Some(Errno::ACCESS)
+        );
+    }
+}
+
+fn a_socket_belongs_to_its_side() {
+    fs::create_dir("source").unwrap();
+    let _early = UnixListener::bind("source/early").unwrap();
+    let _mount = Mount::beside(&[]);
+    let _late = UnixListener::bind("mnt/late").unwrap();
+    let dial = |path| UnixStream::connect(path).map_err(errno).err();
+    assert_eq!(["source/early", "mnt/late"].map(dial), [None; 2]);
+    assert_eq!(["mnt/early", "source/late"].map(dial), [Some(Errno::CONNREFUSED); 2]);
+}
+
+fn inotifywait_sees_a_change() {
+    install("source", "nodeagent~uds");
+    let mount = Mount::beside(&[]);
+    let mut command = Command::new("inotifywait");
+    command.args(["-mr", "-e", "attrib,modify,create,delete,move", "mnt"]).stdin(Stdio::null());
+    let mut watcher = command
+        .stdout(File::create("events").unwrap())
+        .stderr(File::create("progress").unwrap())
+        .spawn()
+        .unwrap();
+    wait_until("the watches", || sh("cat progress").contains("established"));
+    install("source", "nodeagent~uds");
+    wait_until("the event", || sh("cat events").contains("mnt/ ATTRIB,ISDIR nodeagent~uds"));
+    watcher.kill().unwrap();
+    watcher.wait().unwrap();
+    mount.stop();
+}

@@ -1,0 +1,277 @@
+//! What survives from one daemon to the next. `unit` has the tests under the real systemd.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::process::{Command, Stdio};
+
+use rustix::io::Errno;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::runner::kernel;
+use crate::support::supervisor::Supervisor;
+use crate::support::watcher::Watcher;
+use crate::support::*;
+
+suite! {
+    [Root] what_is_open_survives, what_is_open_survives_without_passthrough,
+        a_restart_fails_no_request_and_loses_no_record, a_crash_leaves_no_caller_hanging,
+        changes_made_meanwhile_are_noticed, a_broken_policy_is_no_outage, a_changed_policy_is_applied,
+        a_deleted_file_survives_a_restart, state_of_another_version_means_a_new_mount,
+        the_first_version_of_the_state_is_still_read, kills_amid_changes_leave_nothing_stuck;
+    [Root, Linux(6, 15)] a_running_driver_gets_its_exit_line;
+    [Root, Tool("strace")] a_request_that_was_read_is_answered;
+}
+
+fn driver() -> std::path::PathBuf {
+    scratch("mnt").join(DRIVER)
+}
+
+fn install() {
+    put(scratch("source").join(DRIVER), 0o550, program());
+}
+
+fn survive(options: &[&str]) {
+    install();
+    put("source/a/cat", 0o550, fs::read("/bin/cat").unwrap());
+    let mut supervisor = Supervisor::start(options);
+    sh("mkdir bound; mount --bind mnt/nodeagent~uds bound");
+    let file = File::options().read(true).write(true).create_new(true).open("mnt/a/file").unwrap();
+    let mut cat = Command::new(scratch("mnt/a/cat"))
+        .args(["-", "file"])
+        .current_dir("mnt/a")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (watcher, inode) = (Watcher::new(&scratch("mnt")), fs::metadata(driver()).unwrap().ino());
+    let listing = fs::read_dir("mnt/a").unwrap();
+
+    for (number, replace) in
+        [Supervisor::crash, Supervisor::restart, Supervisor::crash].into_iter().enumerate()
+    {
+        replace(&mut supervisor);
+        file.write_all_at(number.to_string().as_bytes(), number as u64).unwrap();
+        assert_eq!(fs::read("mnt/a/file").unwrap(), b"012"[..=number]);
+        assert_eq!(exec_as(NOBODY, "bound/uds"), Ok(true));
+        assert_eq!(exec_as(STRANGER, "bound/uds"), Err(Errno::ACCESS));
+        assert_eq!(fs::metadata(driver()).unwrap().ino(), inode);
+        chmod(scratch("source").join(DRIVER), 0o500 + number as u32 * 0o010);
+        watcher.wait_for("nodeagent~uds");
+    }
+    assert_eq!(listing.count(), 2);
+    cat.stdin.take().unwrap().write_all(b"alive").unwrap();
+    assert_eq!(cat.wait_with_output().unwrap().stdout, b"alive012");
+    let starts: Vec<_> = supervisor
+        .wait_for(4, "start")
+        .iter()
+        .map(|line| json!([line["takeover"], line["crashed"]]))
+        .collect();
+    assert_eq!(json!(starts), json!([[false, false], [true, true], [true, false], [true, true]]));
+    assert_eq!(daemon_status(&scratch("mnt"))["takeovers"], 3);
+}
+
+fn what_is_open_survives() {
+    survive(&[]);
+}
+
+fn what_is_open_survives_without_passthrough() {
+    survive(&["--no-passthrough"]);
+}
+
+fn a_restart_fails_no_request_and_loses_no_record() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    let (mut attempts, mut files) = (0, 0);
+    let run = || {
+        assert_eq!(
+            [exec_as(NOBODY, driver()), exec_as(STRANGER, driver())],
+            [Ok(true), Err(Errno::ACCESS)]
+        );
+        attempts += 2;
+    };
+    // None of these could be done twice without an error.
+    let write = || {
+        files += 1;
+        fs::create_dir("mnt/.dir").unwrap();
+        File::create_new("mnt/.dir/new").unwrap().write_all(b"data").unwrap();
+        fs::rename("mnt/.dir/new", "mnt/.dir/old").unwrap();
+        fs::remove_file("mnt/.dir/old").unwrap();
+        fs::remove_dir("mnt/.dir").unwrap();
+    };
+    meanwhile(run, || meanwhile(write, || (0..rounds(40)).for_each(|_| supervisor.restart())));
+    supervisor.end(Signal::TERM);
+    assert!(attempts > 0 && files > 0);
+    assert_eq!(supervisor.events("exec").len(), attempts);
+    assert_eq!(supervisor.events("exit").len(), if kernel() >= (6, 15) { attempts / 2 } else { 0 });
+    assert!(supervisor.events("start").iter().all(|line| line["crashed"] == false));
+}
+
+fn a_crash_leaves_no_caller_hanging() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    let (mut failures, mut wrong) = (Vec::new(), Vec::new());
+    let run = || failures.extend(Some(exec_as(NOBODY, driver())).filter(|end| *end != Ok(true)));
+    let trespass = || wrong.extend(exec_as(STRANGER, driver()).ok());
+    meanwhile(run, || meanwhile(trespass, || (0..rounds(100)).for_each(|_| supervisor.crash())));
+    assert_eq!(wrong, [false; 0]);
+    assert!(failures.is_empty() || kernel() < (6, 9), "{failures:?}");
+    assert_eq!(exec_as(NOBODY, driver()), Ok(true));
+}
+
+fn a_request_that_was_read_is_answered() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    let mut tracer = delay(supervisor.pid(), "openat2", 200_000_000);
+    let caller = std::thread::spawn(|| exec_as(NOBODY, driver()));
+    wait_until("the lookup to be under way", || is_in_syscall(supervisor.pid(), libc::SYS_openat2));
+    // It ends as a panic does, and only once its tracer has let go.
+    sh(&format!("kill -STOP {0}; kill -ABRT {0}", supervisor.pid()));
+    tracer.kill().unwrap();
+    tracer.wait().unwrap();
+    supervisor.crash();
+    assert_eq!(caller.join().unwrap(), Ok(true));
+}
+
+fn changes_made_meanwhile_are_noticed() {
+    for (number, signal) in [Signal::KILL, Signal::USR2].into_iter().enumerate() {
+        sh("rm -rf source exec.jsonl /run/notify");
+        install();
+        put("source/a/gone", 0o644, "");
+        put("source/a/closed", 0o644, "");
+        let mut supervisor = Supervisor::start(&[]);
+        let watcher = Watcher::new(&scratch("mnt"));
+        sh("cat mnt/a/* mnt/nodeagent~uds/uds");
+        supervisor.end(signal);
+        sh(
+            "cd source; rm a/gone; chmod 600 a/closed; cp /bin/false .uds; chmod 550 .uds; mv .uds nodeagent~uds/uds",
+        );
+        supervisor.revive();
+        assert_eq!(watcher.wait_for("nodeagent~uds"), [""; 0], "round {number}");
+        assert_eq!(exec_as(NOBODY, driver()), Ok(false));
+        assert!(
+            fs::metadata("mnt/a/gone").is_err()
+                && as_user(STRANGER, || File::open("mnt/a/closed")).is_err()
+        );
+        assert_eq!(supervisor.wait_for(1, "change")[0]["change"], "replaced");
+        supervisor.end(Signal::TERM);
+    }
+}
+
+fn a_broken_policy_is_no_outage() {
+    install();
+    grant(&[]);
+    let mut supervisor = Supervisor::start(&["--config", "policy.toml"]);
+    grant(&[DRIVER]);
+    execfs(&["reload"]).exits(0);
+    put("policy.toml", 0o644, "[[grant");
+    supervisor.crash();
+    assert_eq!(exec_as(NOBODY, driver()), Ok(true));
+    assert!(
+        daemon_status(&scratch("mnt"))["config_error"].as_str().unwrap().contains("policy.toml")
+    );
+}
+
+fn a_changed_policy_is_applied() {
+    install();
+    grant(&[DRIVER]);
+    let mut supervisor = Supervisor::start(&["--config", "policy.toml"]);
+    assert_eq!(exec_as(NOBODY, driver()), Ok(true));
+    grant(&[]);
+    supervisor.restart();
+    assert_eq!(exec_as(NOBODY, driver()), Err(Errno::ACCESS));
+}
+
+fn a_deleted_file_survives_a_restart() {
+    put("source/file", 0o644, "kept");
+    let mut supervisor = Supervisor::start(&["--no-passthrough"]);
+    let (file, mut contents) = (File::open("mnt/file").unwrap(), [0; 4]);
+    fs::remove_file("mnt/file").unwrap();
+    supervisor.restart();
+    supervisor.restart();
+    file.read_exact_at(&mut contents, 0).unwrap();
+    assert_eq!(&contents, b"kept");
+    // Only the daemon had it open in the source.
+    supervisor.crash();
+    wait_until("the file to be stale", || {
+        file.read_exact_at(&mut contents, 0).map_err(errno) == Err(Errno::STALE)
+    });
+}
+
+fn a_running_driver_gets_its_exit_line() {
+    put("source/a/driver", 0o755, "#!/bin/sh\nread -r line; exit 7");
+    let mut supervisor = Supervisor::start(&[]);
+    let mut driver = Command::new("mnt/a/driver").stdin(Stdio::piped()).spawn().unwrap();
+    supervisor.restart();
+    supervisor.restart();
+    driver.wait().unwrap();
+    let exit = supervisor.wait_for(1, "exit").remove(0);
+    assert_eq!(json!([exit["id"], exit["status"]]), json!([supervisor.events("exec")[0]["id"], 7]));
+}
+
+fn state_of_another_version_means_a_new_mount() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    sh("mkdir bound; mount --bind mnt bound");
+    supervisor.end(Signal::USR2);
+    fs::write(run_directory(&scratch("mnt")).join("state.json"), r#"{"version":99}"#).unwrap();
+    supervisor.revive();
+    assert_eq!(exec_as(NOBODY, driver()), Ok(true));
+    assert_eq!(supervisor.wait_for(2, "start")[1]["takeover"], false);
+    assert_eq!(File::open("bound/absent").map_err(errno).err(), Some(Errno::NOTCONN));
+    supervisor.restart();
+    assert_eq!(supervisor.wait_for(3, "start")[2]["takeover"], true);
+}
+
+/// An upgrade must not drop the mount, so the terms agreed with the kernel are pinned too.
+fn the_first_version_of_the_state_is_still_read() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    supervisor.end(Signal::USR2);
+    let path = run_directory(&scratch("mnt")).join("state.json");
+    let greeting = serde_json::from_slice::<serde_json::Value>(&fs::read(&path).unwrap()).unwrap()
+        ["greeting"]
+        .take();
+    let grant = json!({"name": "default", "users": [65534], "groups": [], "paths": ["*/*"], "access": "execute"});
+    let config = json!({
+        "name": "plugins", "source": scratch("source"), "mountpoint": scratch("mnt"), "log": scratch("exec.jsonl"),
+        "passthrough": true, "caller_memory": true, "context": null, "grants": [grant],
+    });
+    let running = json!({"id": "1-1", "path": "a/b", "uid": 0, "started": {"secs": 1, "nanos": 0}});
+    let state = json!({
+        "version": 1, "mounted": "2026-01-01T00:00:00Z", "takeovers": 4, "greeting": greeting,
+        "config": config, "is_clean": true, "running": [running],
+    });
+    fs::write(path, state.to_string()).unwrap();
+    supervisor.revive();
+    assert_eq!(daemon_status(&scratch("mnt"))["takeovers"], 5);
+}
+
+fn kills_amid_changes_leave_nothing_stuck() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    let reinstall =
+        || drop(sh("cd source/nodeagent~uds; cp /bin/true .uds; chmod 550 .uds; mv .uds uds"));
+    let look = || _ = (fs::metadata(driver()), fs::metadata("mnt/nodeagent~uds/absent"));
+    meanwhile(reinstall, || {
+        meanwhile(look, || {
+            for round in 0..rounds(30) {
+                // A nudge follows each line at once.
+                supervisor.wait_for(supervisor.events("change").len() + round % 2, "change");
+                supervisor.crash();
+            }
+            // Nobody takes over, and whoever waits is released all the same.
+            supervisor.end(Signal::KILL);
+            supervisor.empty_store();
+            wait_until("the mount to die", || {
+                rustix::fs::statfs("mnt").err() == Some(Errno::NOTCONN)
+            });
+        });
+    });
+    wait_until("every courier to end", || {
+        !sh("ps -eo stat,args")
+            .lines()
+            .any(|line| line.contains("execfs courier") && !line.starts_with('Z'))
+    });
+}
