@@ -133,7 +133,7 @@ pub fn locate_beneath(dir: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd>
 }
 
 /// A name for exactly the inode behind `fd`, for the calls that refuse an `O_PATH` descriptor.
-pub fn magic_link(fd: impl AsFd) -> PathBuf {
+pub fn magic_link(fd: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 

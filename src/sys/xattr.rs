@@ -13,7 +13,7 @@ use super::file::magic_link;
 const MAX_SIZE: usize = 65536;
 
 fn path(fd: impl AsFd) -> Result<CString> {
-    CString::new(magic_link(fd).into_os_string().into_vec()).map_err(|_| Errno::EINVAL)
+    CString::new(magic_link(&fd).into_os_string().into_vec()).map_err(|_| Errno::EINVAL)
 }
 
 fn fetch(call: impl Fn(&mut [u8]) -> isize) -> Result<Vec<u8>> {

@@ -16,8 +16,8 @@ macro_rules! modules {
 
 mod attempts;
 mod causes;
-mod demo;
 mod confinement;
+mod demo;
 mod doctor;
 mod faults;
 mod filesystem;
@@ -41,8 +41,8 @@ mod why;
 modules! {
     attempts,
     causes,
-    demo,
     confinement,
+    demo,
     doctor,
     faults,
     filesystem,

@@ -28,8 +28,7 @@ fn race(side: &str, options: &[&str], lookup_delay: Option<u32>) {
     let (draft, driver) = (scratch(side).join("nodeagent~uds/.uds"), scratch(side).join(DRIVER));
     let mut installs = 0;
     let reinstall = || {
-        // A descriptor that our own child held between fork and exec would make the driver busy.
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES).unwrap();
+        keep_descriptors_private();
         installs += 1;
         put(&draft, 0o550, &drivers[installs % 2]);
         fs::rename(&draft, &driver).unwrap();

@@ -37,7 +37,8 @@ fn survive(options: &[&str]) {
     put("source/a/cat", 0o550, fs::read("/bin/cat").unwrap());
     let mut supervisor = Supervisor::start(options);
     sh("mkdir bound; mount --bind mnt/nodeagent~uds bound");
-    let file = File::options().read(true).write(true).create_new(true).open("mnt/a/file").unwrap();
+    let mut writer = Command::new("tee").arg("mnt/a/file").stdin(Stdio::piped()).spawn().unwrap();
+    wait_until("the file", || fs::exists("mnt/a/file").unwrap());
     let mut cat = Command::new(scratch("mnt/a/cat"))
         .args(["-", "file"])
         .current_dir("mnt/a")
@@ -52,14 +53,15 @@ fn survive(options: &[&str]) {
         [Supervisor::crash, Supervisor::restart, Supervisor::crash].into_iter().enumerate()
     {
         replace(&mut supervisor);
-        file.write_all_at(number.to_string().as_bytes(), number as u64).unwrap();
-        assert_eq!(fs::read("mnt/a/file").unwrap(), b"012"[..=number]);
+        write!(writer.stdin.as_mut().unwrap(), "{number}").unwrap();
+        wait_until("the write", || fs::read("mnt/a/file").unwrap() == b"012"[..=number]);
         assert_eq!(exec_as(NOBODY, "bound/uds"), Ok(true));
         assert_eq!(exec_as(STRANGER, "bound/uds"), Err(Errno::ACCESS));
         assert_eq!(fs::metadata(driver()).unwrap().ino(), inode);
         chmod(scratch("source").join(DRIVER), 0o500 + number as u32 * 0o010);
         watcher.wait_for("nodeagent~uds");
     }
+    assert!(writer.wait().unwrap().success());
     assert_eq!(listing.count(), 2);
     cat.stdin.take().unwrap().write_all(b"alive").unwrap();
     assert_eq!(cat.wait_with_output().unwrap().stdout, b"alive012");
@@ -93,6 +95,7 @@ fn a_restart_fails_no_request_and_loses_no_record() {
     };
     // None of these could be done twice without an error.
     let write = || {
+        keep_descriptors_private();
         files += 1;
         fs::create_dir("mnt/.dir").unwrap();
         File::create_new("mnt/.dir/new").unwrap().write_all(b"data").unwrap();

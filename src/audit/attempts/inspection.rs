@@ -132,7 +132,8 @@ impl<'a> Suspect<'a> {
             _ => office.served.policy().expects_directory(path),
         };
         let claimed = self.claim.as_ref().and_then(|claim| {
-            target::complete(path, claim.as_path(), &self.thread, office.served.device())
+            let goes_on = matches!(clue, Clue::Checked(_));
+            target::complete(path, goes_on, claim.as_path(), &self.thread, office.served.device())
         });
         match claimed {
             Some(target) => (target.clone(), target),

@@ -8,12 +8,19 @@ use crate::inspect::Process;
 use crate::model::Device;
 use crate::sys::mountinfo::EXECFS_ROOT;
 
-/// `reached`, which is relative to the mount, and then whatever follows it in `claim`.
-pub fn complete(reached: &Path, claim: &Path, caller: &Process, device: Device) -> Option<PathBuf> {
-    let by_mounts =
-        || by_mount_table(claim, caller, device).filter(|path| path.starts_with(reached));
-    let by_last_name = || by_names(reached, Path::new(reached.file_name()?), claim);
-    by_names(reached, reached, claim).or_else(by_mounts).or_else(by_last_name)
+/// `reached`, which is relative to the mount, and then whatever follows it in `claim`. With
+/// `goes_on`, something is known to follow.
+pub fn complete(
+    reached: &Path,
+    goes_on: bool,
+    claim: &Path,
+    caller: &Process,
+    device: Device,
+) -> Option<PathBuf> {
+    let fits = |path: &PathBuf| path.starts_with(reached) && !(goes_on && path == reached);
+    let by_mounts = || by_mount_table(claim, caller, device).filter(fits);
+    let by_last_name = || by_names(reached, Path::new(reached.file_name()?), claim).filter(fits);
+    by_names(reached, reached, claim).filter(fits).or_else(by_mounts).or_else(by_last_name)
 }
 
 /// Works if `landmark`, which ends `reached`, appears in `claim` exactly once.

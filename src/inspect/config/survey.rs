@@ -148,7 +148,7 @@ impl Walk {
         if path.iter().count() >= MAX_DEPTH {
             return Err(io::Error::other("it lies too deep"));
         }
-        let names = fs::read_dir(file::magic_link(fd))?.map(|entry| Ok(entry?.file_name()));
+        let names = fs::read_dir(file::magic_link(&fd))?.map(|entry| Ok(entry?.file_name()));
         for name in names.take(MAX_FILES + 1).collect::<io::Result<BTreeSet<_>>>()? {
             self.files += 1;
             match file::locate_beneath(fd, &name) {

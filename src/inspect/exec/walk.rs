@@ -192,7 +192,7 @@ impl<'a> Walker<'a> {
     /// Finds the directories above the working directory, by going down to it from the root. To
     /// ask for its `..` would be a request, if it is on a served mount.
     fn anchor(&self, at: &mut Position<'a>) -> Option<()> {
-        let name = |fd| fs::read_link(file::magic_link(fd)).ok();
+        let name = |fd| fs::read_link(file::magic_link(&fd)).ok();
         let (root, cwd) = (name(self.scene.root)?, name(self.scene.cwd?)?);
         let (mut here, mut above) = (self.root().ok()?, Vec::new());
         for name in cwd.strip_prefix(root).ok()? {

@@ -4,8 +4,8 @@ pub mod consumer;
 pub mod container;
 pub mod kubernetes;
 mod mount;
-pub mod systemd;
 pub mod supervisor;
+pub mod systemd;
 pub mod watcher;
 
 use std::fs;
@@ -132,6 +132,12 @@ pub fn program() -> Vec<u8> {
 /// How many rounds to run of a test that repeats something: fewer under emulation.
 pub fn rounds(full: usize) -> usize {
     full.div_ceil(std::env::var("EXECFS_TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap()))
+}
+
+/// Keeps what this thread opens from the children of other threads. Their copy of a file that is
+/// open for writing would make it busy, and closing that copy would wait for the daemon.
+pub fn keep_descriptors_private() {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES).unwrap();
 }
 
 /// Runs `background` over and over on another thread, for as long as `work` takes.

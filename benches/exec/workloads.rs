@@ -1,0 +1,111 @@
+//! What a control plane does to a plugin directory.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use crate::report::Report;
+use crate::sides::{Side, in_turns, install_go_driver, run, time};
+use crate::support::*;
+
+const TURNS: usize = 150;
+const PER_TURN: usize = 10;
+const EXECS: usize = (TURNS + 1) * PER_TURN;
+
+fn repeat(work: impl Fn()) -> Vec<std::time::Duration> {
+    (0..PER_TURN).map(|_| time(&work)).collect()
+}
+
+/// Times the driver on each of `sides`, whose logs are then checked.
+pub fn compare_execs(report: &mut Report, name: &str, sides: Vec<Side>) {
+    report.compare(
+        name,
+        in_turns(&sides, TURNS, |side| side.as_caller(|| repeat(|| run(&side.root.join(DRIVER))))),
+    );
+    sides.into_iter().for_each(|side| side.check_log(EXECS));
+}
+
+pub fn go_driver(report: &mut Report) {
+    install_go_driver(DRIVER);
+    compare_execs(report, "Go driver", Side::all());
+}
+
+pub fn shell_driver(report: &mut Report) {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    compare_execs(report, "Shell driver", Side::all());
+}
+
+pub fn failures(report: &mut Report) {
+    install_go_driver(DRIVER);
+    let sides = Side::all();
+    for (name, path, errno) in [
+        ("Refused exec", DRIVER, Errno::ACCESS),
+        ("Missing driver", "nodeagent~uds/absent", Errno::NOENT),
+    ] {
+        let fail = |side: &Side| {
+            as_user(STRANGER, || {
+                repeat(|| assert_eq!(exec(side.root.join(path)), Err(errno), "{}", side.name))
+            })
+        };
+        report.compare(name, in_turns(&sides, TURNS, fail));
+    }
+    sides.into_iter().for_each(|side| side.check_log(2 * EXECS));
+}
+
+/// As Kubernetes does at its start: walk the tree, then run each driver's `init`.
+pub fn probe(report: &mut Report) {
+    const TURNS: usize = 40;
+    (0..20).for_each(|number| install_go_driver(&format!("vendor~{number}/uds")));
+    let list = |dir: &Path| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let probe = |root: &Path| {
+        let drivers = list(root)
+            .filter(|dir| dir.symlink_metadata().unwrap().is_dir())
+            .flat_map(|dir| list(&dir));
+        drivers
+            .filter(|driver| driver.symlink_metadata().unwrap().is_file())
+            .for_each(|driver| run(&driver));
+    };
+    let sides = Side::all();
+    report.compare(
+        "Probe of 20 drivers",
+        in_turns(&sides, TURNS, |side| side.as_caller(|| vec![time(|| probe(&side.root))])),
+    );
+    sides.into_iter().for_each(|side| side.check_log((TURNS + 1) * 20));
+}
+
+pub fn many_callers(report: &mut Report) {
+    const TURNS: usize = 20;
+    install_go_driver(DRIVER);
+    let all_at_once = |driver: &Path| {
+        std::thread::scope(|scope| {
+            (0..16).for_each(|_| drop(scope.spawn(|| repeat(|| run(driver)))))
+        });
+    };
+    let sides = Side::all();
+    let turn = |side: &Side| side.as_caller(|| vec![time(|| all_at_once(&side.root.join(DRIVER)))]);
+    report.compare("16 callers, 160 execs", in_turns(&sides, TURNS, turn));
+    sides.into_iter().for_each(|side| side.check_log((TURNS + 1) * 16 * PER_TURN));
+}
+
+/// As `cp` does it, and then Calico's chmod and rename.
+pub fn install(report: &mut Report) {
+    fs::create_dir_all("source/nodeagent~uds").unwrap();
+    let chunk = vec![7; 128 << 10];
+    let turn = |side: &Side| {
+        let [draft, driver] = [".new", "uds"]
+            .map(|name| side.root.join(format!("nodeagent~uds/{name}-{}", side.name)));
+        let elapsed = time(|| {
+            let mut file = File::create(&draft).unwrap();
+            (0..50_000_000 / chunk.len()).for_each(|_| file.write_all(&chunk).unwrap());
+            drop(file);
+            chmod(&draft, 0o550);
+            fs::rename(&draft, &driver).unwrap();
+        });
+        // Before it is written back, which would slow the next side's turn.
+        fs::remove_file(driver).unwrap();
+        vec![elapsed]
+    };
+    report.compare("Installing 50 MB", in_turns(&Side::all(), 25, turn));
+}
