@@ -33,7 +33,7 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
     let users = UIDS.map(|uid| User::random(random, uid));
     story.extend([format!("{users:?}\n{policy:?}"), describe_source()]);
     let mount = mount(random, story);
-    check(random, &policy, &users, Duration::ZERO);
+    check(&policy, &users, Duration::ZERO);
 
     for _ in 0..CHANGES {
         let side = pick(random, &[None, Some(MOUNT), Some(MOUNT), Some(SOURCE)]);
@@ -46,12 +46,10 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
             story.push(format!("reload: {policy:?}"));
             execfs(&["reload"]).exits(0);
         }
-        check(
-            random,
-            &policy,
-            &users,
-            if side == Some(SOURCE) { PATIENCE } else { Duration::ZERO },
-        );
+        check(&policy, &users, if side == Some(SOURCE) { PATIENCE } else { Duration::ZERO });
+    }
+    for path in walk(&scratch(SOURCE)).iter().filter(|path| scratch(SOURCE).join(path).is_file()) {
+        run(&pick(random, &users), path);
     }
     mount.stop();
 }
@@ -163,7 +161,7 @@ impl Change {
     }
 }
 
-fn check(random: &mut Rng, policy: &Policy, users: &[User], patience: Duration) {
+fn check(policy: &Policy, users: &[User], patience: Duration) {
     oracle::build(&scratch(SOURCE), &scratch(ORACLE), policy);
     let paths = walk(&scratch(SOURCE));
     paths.iter().for_each(|path| settle(&scratch(MOUNT).join(path)));
@@ -174,9 +172,6 @@ fn check(random: &mut Rng, policy: &Policy, users: &[User], patience: Duration) 
     }) {
         assert!(Instant::now() < deadline, "{wrong}");
         std::thread::sleep(Duration::from_millis(2));
-    }
-    for path in paths.iter().filter(|path| scratch(SOURCE).join(path).is_file()) {
-        run(&pick(random, users), path);
     }
 }
 
