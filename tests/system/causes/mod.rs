@@ -28,7 +28,7 @@ suite! {
         programs, jails, symlinks_within, symlinks_out, symlink_chains, relative_paths,
         a_mount_in_place_reads_the_same, the_grant_that_was_needed_is_named,
         a_remedy_says_what_a_grant_can_do, a_symlink_into_the_mount, an_interpreter_on_the_mount,
-        a_remembered_interpreter_is_checked_again;
+        a_remembered_interpreter_is_checked_again, a_directory_in_a_drivers_place_is_always_logged;
     [Root] the_cache_settles_some_refusals, a_script_given_to_a_shell_is_only_read,
         arguments_that_are_too_long_look_like_a_start,
         a_caller_outside_the_pid_namespace_is_unknown,
@@ -75,6 +75,12 @@ fn a_remedy_says_what_a_grant_can_do() {
     for (line, words) in through(Mount::beside(&[]), &attempts).iter().zip(remedies) {
         assert!(line["remedy"].as_str().unwrap().contains(words), "{line}");
     }
+}
+
+/// A container runtime leaves one when it is told to bind a driver that is not there.
+fn a_directory_in_a_drivers_place_is_always_logged() {
+    std::fs::create_dir_all(source(DRIVER)).unwrap();
+    through(Mount::beside(&[]), &vec![fails(DRIVER, "not-a-file", "EACCES"); 3]);
 }
 
 fn a_symlink_into_the_mount() {
