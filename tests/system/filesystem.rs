@@ -201,10 +201,16 @@ fn overlayfs() {
 fn a_slow_request_holds_up_no_other() {
     put(scratch("source").join(DRIVER), 0o550, SCRIPT);
     let mount = Mount::beside(&[]);
-    let _tracer = delay(mount.daemon.id(), "fsync", 200_000_000);
-    let slow = std::thread::spawn(|| File::create("mnt/slow").unwrap().sync_all());
+    let mut tracer = delay(mount.daemon.id(), "fsync", 200_000_000);
+    let slow = std::thread::spawn(|| {
+        keep_descriptors_private();
+        File::create("mnt/slow").unwrap().sync_all()
+    });
     wait_until("the fsync to be under way", || is_in_syscall(mount.daemon.id(), libc::SYS_fsync));
     assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
     assert_eq!(sh("echo other >mnt/quick; cat mnt/quick"), "other\n");
     assert!(!slow.is_finished());
+    tracer.kill().unwrap();
+    tracer.wait().unwrap();
+    slow.join().unwrap().unwrap();
 }
