@@ -10,7 +10,7 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::Filesystem;
-use super::handles::HandleId;
+use super::handles::{HandleId, Writer};
 use super::nodes::{Name, NodeId};
 use super::ops::{Opened, Runnable};
 use super::reply::Reply;
@@ -69,11 +69,8 @@ impl Filesystem {
         reply: ReplyOpen,
     ) {
         let (opening, errno) = match self.open_to_run(who, handle, node) {
-            Ok((shown, Runnable::Yes(opened))) => {
-                let clue = Clue::Open(Opening::Granted {
-                    view: shown.view,
-                    file: Arc::clone(&opened.file),
-                });
+            Ok((shown, Runnable::Yes(opened, file))) => {
+                let clue = Clue::Open(Opening::Granted { view: shown.view, file });
                 let this = Arc::clone(self);
                 return self
                     .auditor
@@ -93,15 +90,17 @@ impl Filesystem {
         );
     }
 
-    /// The kernel would refuse a file that is being written, but then the log could not be sure.
     fn let_run(&self, node: NodeId, opened: Opened, reply: ReplyOpen) -> Answer {
-        if self.handles.has_writer(node, RELEASE_TIME) {
+        let writer = self.handles.writer(node, RELEASE_TIME);
+        // The kernel refuses a file that is being written. Where that is certain we do it first,
+        // so that the writer cannot leave in between and make the log wrong.
+        if writer == Some(Writer::Open) {
             self.release(opened.handle);
             reply.send(Err(Errno::ETXTBSY));
-            return Answer::Busy;
+        } else {
+            reply.send(Ok(opened));
         }
-        reply.send(Ok(opened));
-        Answer::AsForeseen
+        writer.map_or(Answer::AsForeseen, |_| Answer::Busy)
     }
 
     fn send_audited<R>(

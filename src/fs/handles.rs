@@ -57,8 +57,8 @@ struct OpenNode {
     writers: HashMap<HandleId, Writer>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Writer {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Writer {
     Open,
     /// close(2) was called. If that was the last descriptor, a RELEASE is on its way.
     Flushed,
@@ -212,24 +212,18 @@ impl Handles {
             .is_some_and(|node| node.backing.is_none() && node.writers.is_empty())
     }
 
-    /// Whether a caller has it open for writing. The kernel sends RELEASE in the background, so
-    /// one that has called close(2) is given some time.
-    pub fn has_writer(&self, node: NodeId, patience: Duration) -> bool {
+    /// The caller that most surely has `node` open for writing. The kernel sends RELEASE in the
+    /// background, so one that has called close(2) is given some time.
+    pub fn writer(&self, node: NodeId, patience: Duration) -> Option<Writer> {
         let deadline = Instant::now() + patience;
         let mut guard = self.state.lock();
         loop {
-            let any = |wanted| {
-                guard
-                    .0
-                    .nodes
-                    .get(&node)
-                    .is_some_and(|node| node.writers.values().any(|&writer| writer == wanted))
-            };
-            match (any(Writer::Open), any(Writer::Flushed)) {
-                (false, true) if Instant::now() < deadline => {
+            match guard.0.nodes.get(&node)?.writers.values().copied().min()? {
+                Writer::Releasing => return None,
+                Writer::Flushed if Instant::now() < deadline => {
                     _ = self.writer_left.wait_until(&mut guard, deadline)
                 }
-                (open, flushed) => return open || flushed,
+                writer => return Some(writer),
             }
         }
     }

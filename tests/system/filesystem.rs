@@ -34,7 +34,10 @@ fn pjdfstest() {
             .arg(&mount.point)
             .arg("-s")
             .arg(scratch("other"));
-        finish(&mut command).exits(0).says(" 0 failed").says(" 384 passed");
+        let mut finished = finish(&mut command);
+        finished.stdout =
+            finished.stdout.split_inclusive('\n').filter(|line| !line.ends_with(" ok\n")).collect();
+        finished.exits(0).says(" 0 failed").says(" 384 passed");
         mount.stop();
     }
 }

@@ -70,15 +70,8 @@ fn nothing_stays_stale_without_passthrough() {
 
 fn nothing_stays_stale_without_watches() {
     put("policy.toml", 0o644, "");
-    let mut daemon = Command::new("strace");
-    daemon.args([
-        "-Dfqq",
-        "--seccomp-bpf",
-        "-o/dev/null",
-        "--trace=inotify_add_watch",
-        "--inject=inotify_add_watch:error=ENOSPC",
-    ]);
-    daemon.arg(binary()).stderr(File::create("messages").unwrap());
+    let mut daemon = tampered("inotify_add_watch", "error=ENOSPC");
+    daemon.stderr(File::create("messages").unwrap());
     let mount = Mount::start_with(daemon, "source", "mnt", &["--config", "policy.toml"]);
     let watcher = Watcher::new(&mount.point);
     install("source", "nodeagent~uds");

@@ -116,5 +116,5 @@ fn the_incident_reads_right() {
     expect("missing-interpreter", "/no/such/bash");
     install("source", DRIVER, 0o755, SCRIPT);
     plane.poke_until("the cure", || has_logged(&mount, DRIVER, "ok"));
-    assert!(summary().contains("cured") && !summary().contains("failing"), "{}", summary());
+    assert!(summary().starts_with("Nothing is failing now"), "{}", summary());
 }

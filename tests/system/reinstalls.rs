@@ -17,14 +17,12 @@ suite! {
 }
 
 /// Runs the driver 3,000 times while Calico's installer swaps two of different sizes in `side`.
-fn race(side: &str, options: &[&str], lookup_delay: Option<u32>) {
+fn race(side: &str, options: &[&str], daemon: Command) {
     // A file that is cut short, or mixed with the other, crashes or does not load.
     let drivers = [program(), fs::read("/bin/echo").unwrap()];
     assert_ne!(drivers[0].len(), drivers[1].len());
     put(scratch("source").join(DRIVER), 0o550, &drivers[0]);
-    let mount = Mount::beside(options);
-    let _tracer =
-        lookup_delay.map(|microseconds| delay(mount.daemon.id(), "openat2", microseconds));
+    let mount = Mount::start_with(daemon, "source", "mnt", options);
     let (draft, driver) = (scratch(side).join("nodeagent~uds/.uds"), scratch(side).join(DRIVER));
     let mut installs = 0;
     let reinstall = || {
@@ -46,27 +44,32 @@ fn race(side: &str, options: &[&str], lookup_delay: Option<u32>) {
 }
 
 fn through_the_mount() {
-    race("mnt", &[], None);
+    race("mnt", &[], Command::new(binary()));
 }
 
 fn in_the_source() {
-    race("source", &[], None);
+    race("source", &[], Command::new(binary()));
 }
 
 fn through_the_mount_without_passthrough() {
-    race("mnt", &["--no-passthrough"], None);
+    race("mnt", &["--no-passthrough"], Command::new(binary()));
 }
 
 fn in_the_source_without_passthrough() {
-    race("source", &["--no-passthrough"], None);
+    race("source", &["--no-passthrough"], Command::new(binary()));
+}
+
+/// A lookup has found its file by then, and so may answer with one that has been replaced.
+fn slow_lookups() -> Command {
+    tampered("openat2", "delay_exit=3000")
 }
 
 fn with_slow_lookups_through_the_mount() {
-    race("mnt", &[], Some(3000));
+    race("mnt", &[], slow_lookups());
 }
 
 fn with_slow_lookups_in_the_source() {
-    race("source", &[], Some(3000));
+    race("source", &[], slow_lookups());
 }
 
 fn a_running_driver_keeps_its_file() {

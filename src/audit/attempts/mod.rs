@@ -56,11 +56,11 @@ pub enum Opening {
     Failed(Errno),
 }
 
-/// What the kernel was told in the end.
+/// How the request was settled in the end.
 #[derive(PartialEq)]
 pub enum Answer {
     AsForeseen,
-    /// ETXTBSY, in place of the open file.
+    /// The file turned out to be open for writing.
     Busy,
 }
 

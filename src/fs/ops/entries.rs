@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use nix::Result;
 use nix::errno::Errno;
@@ -112,7 +113,7 @@ impl Filesystem {
         }
         let id = entry.node.id;
         let fd = self.tree.nodes.fd(id).inspect_err(|_| self.tree.nodes.forget(id, 1))?;
-        let opened = self.add_handle(who, handle, flags, &entry.node, fd, file);
+        let opened = self.add_handle(who, handle, flags, &entry.node, fd, &Arc::new(file));
         Ok((entry, opened))
     }
 

@@ -23,16 +23,16 @@ use crate::sys::fuse::BackingId;
 /// Owns nothing, and has no blocks reserved for it.
 const NO_ONE: u32 = u32::MAX - 1;
 
+/// It holds no descriptor: one for writing that outlived the reply would make a driver busy.
 pub struct Opened {
     pub handle: HandleId,
     pub flags: FopenFlags,
     pub backing: Option<BackingId>,
-    pub file: Arc<File>,
 }
 
 /// Whether the source would let a file run.
 pub enum Runnable {
-    Yes(Opened),
+    Yes(Opened, Arc<File>),
     Noexec,
     Busy,
 }
@@ -72,7 +72,7 @@ impl Filesystem {
             FileKind::Regular | FileKind::Directory => reopen(&fd, flags)?,
             _ => return Err(Errno::ESTALE),
         };
-        Ok(self.add_handle(who, handle, flags, &shown, fd, file))
+        Ok(self.add_handle(who, handle, flags, &shown, fd, &Arc::new(file)))
     }
 
     pub fn open_to_run(
@@ -89,14 +89,14 @@ impl Filesystem {
         if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) {
             return Ok((shown, Runnable::Noexec));
         }
-        let file = reopen(&fd, libc::O_RDONLY)?;
+        let file = Arc::new(reopen(&fd, libc::O_RDONLY)?);
         // The kernel sees only the writers that came through the mount. Ours it sees too, and those
         // may be closed already as far as the caller is concerned.
         if !self.handles.is_writing(node) && file::has_writer(&file) == Ok(true) {
             return Ok((shown, Runnable::Busy));
         }
-        let opened = self.add_handle(who, handle, libc::O_RDONLY, &shown, fd, file);
-        Ok((shown, Runnable::Yes(opened)))
+        let opened = self.add_handle(who, handle, libc::O_RDONLY, &shown, fd, &file);
+        Ok((shown, Runnable::Yes(opened, file)))
     }
 
     pub(super) fn add_handle(
@@ -106,23 +106,22 @@ impl Filesystem {
         flags: i32,
         node: &Shown,
         fd: NodeFd,
-        file: File,
+        file: &Arc<File>,
     ) -> Opened {
         let opening = Opening { node: node.id, flags, uid: who.uid, gid: who.gid };
-        let file = Arc::new(file);
         let is_regular = node.stat.kind == FileKind::Regular;
         let register = || {
             (is_regular && self.uses_passthrough())
-                .then(|| self.register(&file, &opening, &node.stat))?
+                .then(|| self.register(file, &opening, &node.stat))?
         };
-        let backing = self.handles.insert(handle, opening, fd, &file, register);
+        let backing = self.handles.insert(handle, opening, fd, file, register);
 
         let mut flags = FopenFlags::empty();
         flags.set(FopenFlags::FOPEN_NOFLUSH, is_regular && !opening.writes());
         if is_regular && backing.is_none() {
             flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.cached_contents_are_current(node));
         }
-        Opened { handle, flags, backing, file }
+        Opened { handle, flags, backing }
     }
 
     fn register(&self, file: &File, opening: &Opening, stat: &Stat) -> Option<BackingId> {

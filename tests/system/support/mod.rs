@@ -245,6 +245,14 @@ pub fn delay(pid: u32, call: &str, microseconds: u32) -> std::process::Child {
     tracer
 }
 
+/// execfs, with strace doing `what` to each of its system calls named `call`.
+pub fn tampered(call: &str, what: &str) -> Command {
+    let (mut command, trace, inject) =
+        (Command::new("strace"), format!("--trace={call}"), format!("--inject={call}:{what}"));
+    command.args(["-Dfqq", "--seccomp-bpf", "-o/dev/null", &trace, &inject]).arg(binary());
+    command
+}
+
 pub fn is_in_syscall(pid: u32, number: libc::c_long) -> bool {
     thread_files(pid, "syscall").any(|line| line.starts_with(&format!("{number} ")))
 }
