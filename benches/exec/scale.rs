@@ -20,7 +20,7 @@ fn make_files(count: u32) {
 /// The mean time of a stat of these files.
 fn stat(dir: &Path, numbers: std::ops::Range<u32>) -> Duration {
     let paths: Vec<_> = numbers.clone().map(|number| dir.join(number.to_string())).collect();
-    time(|| paths.iter().for_each(|path| drop(fs::metadata(path).unwrap()))) / numbers.len() as u32
+    time(|| paths.iter().for_each(|path| _ = fs::metadata(path).unwrap())) / numbers.len() as u32
 }
 
 /// Every file of the directory is looked up for the first time, a sample in each turn.

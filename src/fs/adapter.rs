@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, FileHandle, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner,
-    RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, FileHandle, INodeNo, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 use nix::errno::Errno;
 use nix::unistd::UnlinkatFlags;
@@ -64,25 +64,8 @@ fn name(parent: INodeNo, leaf: &OsStr) -> Name {
 }
 
 impl fuser::Filesystem for Adapter {
-    /// A successor must come to the same answer, so it depends on nothing but the kernel's offer.
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let offered = config.capabilities();
-        let needed = InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK;
-        let welcome = InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_AUTO_INVAL_DATA
-            | InitFlags::FUSE_PASSTHROUGH;
-        config
-            .add_capabilities(needed | welcome & offered)
-            .map_err(|missing| io::Error::other(format!("the kernel lacks {missing:?}")))?;
-        _ = config.set_max_stack_depth(1);
-        _ = config.set_max_write(128 << 10);
-        _ = config.set_max_background(1024);
-        let kernel = Kernel {
-            passthrough: offered.contains(InitFlags::FUSE_PASSTHROUGH),
-            resend: offered.contains(InitFlags::FUSE_HAS_RESEND),
-        };
-        self.0.meet(kernel);
-        Ok(())
+        Kernel::agree(config).map(|kernel| self.0.meet(kernel))
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, leaf: &OsStr, reply: ReplyEntry) {

@@ -11,7 +11,9 @@ mod adapter;
 mod audited;
 pub mod courier;
 mod handles;
+mod invalidation;
 mod journal;
+mod kernel;
 mod nodes;
 mod ops;
 mod progress;
@@ -31,6 +33,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 pub use adapter::Adapter;
+pub use kernel::Kernel;
 pub use nodes::NodeId;
 pub use progress::Progress;
 pub use tree::Tree;
@@ -51,19 +54,13 @@ pub struct Filesystem {
     handles: handles::Handles,
     authors: watch::Authors,
     inbox: watch::Inbox,
+    told: invalidation::Told,
     kernel: OnceLock<Kernel>,
     passthrough: AtomicBool,
     /// Some drivers have no inotify watch.
     polls_drivers: AtomicBool,
     /// Each file as it was when its pages were cached: inode, size and time of last change.
     last_opened: Mutex<LruCache<NodeId, (nodes::Inode, u64, SystemTime)>>,
-}
-
-/// What the kernel offered when the mount was made.
-#[derive(Clone, Copy, Default)]
-pub struct Kernel {
-    pub passthrough: bool,
-    pub resend: bool,
 }
 
 /// What the filesystem keeps in its run directory, so that a successor can go on with it.
@@ -110,6 +107,7 @@ impl Filesystem {
             handles: tables.handles,
             authors: watch::Authors::default(),
             inbox: watch::Inbox::new()?,
+            told: invalidation::Told::default(),
             kernel: OnceLock::new(),
             passthrough: passthrough.into(),
             polls_drivers: false.into(),
@@ -145,11 +143,5 @@ impl Filesystem {
     /// Takes hold of the files that were open at a takeover, so that they survive being replaced.
     pub fn pin_open_files(&self) {
         self.handles.pin_all(|node| self.tree.nodes.fd(node).ok());
-    }
-
-    fn invalidate(&self, nodes: impl IntoIterator<Item = NodeId>) {
-        for node in nodes {
-            _ = self.connection.invalidate_attributes(node.0);
-        }
     }
 }

@@ -173,7 +173,7 @@ fn requests_for(mount: &Mount, work: impl Fn()) -> u64 {
 fn a_warm_stat_makes_no_request() {
     put(scratch("source").join(DRIVER), 0o550, program());
     let mount = Mount::beside(&[]);
-    let stat = || as_user(NOBODY, || drop(fs::metadata(mount.path(DRIVER)).unwrap()));
+    let stat = || as_user(NOBODY, || _ = fs::metadata(mount.path(DRIVER)).unwrap());
     stat();
     let before = mount.status()["requests"].clone();
     (0..100).for_each(|_| stat());

@@ -3,15 +3,16 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::{Signal, Uid};
 
 use crate::support::*;
 
 suite! {
     [Root] two_users_at_once_get_their_own_verdicts, a_private_directory_keeps_its_secrets,
         a_grant_gives_no_write, a_second_link_ends_a_grant, a_rename_moves_what_is_covered,
+        a_change_through_the_mount_holds_for_the_very_next_call,
         a_reload_holds_for_the_next_exec, a_bad_reload_changes_nothing, sighup_reloads,
         a_read_grant_gives_no_execute;
     [Root, Tool("setfacl"), Tool("getfattr")] the_disk_stays_as_it_was, no_granted_bit_reaches_the_disk,
@@ -95,6 +96,38 @@ fn a_rename_moves_what_is_covered() {
         fs::rename(&to, &from).unwrap();
     }
     assert_eq!(exec_as(NOBODY, "mnt/a/driver"), Ok(true));
+}
+
+/// The watcher hears of each of these too, at about the time of the next call.
+fn a_change_through_the_mount_holds_for_the_very_next_call() {
+    put("source/a/driver", 0o700, SCRIPT);
+    put("source/a/own", 0o600, "");
+    sh("chown 65534 source/a/own");
+    let _mount = Mount::beside(&[]);
+    let may = |path, access| {
+        rustix::thread::set_thread_res_uid(None, Uid::from_raw(NOBODY), None).unwrap();
+        let verdict = rustix::fs::accessat(CWD, path, access, AtFlags::EACCESS);
+        rustix::thread::set_thread_res_uid(None, Uid::ROOT, None).unwrap();
+        verdict.is_ok()
+    };
+    // Version 2, and entries for the owner, uid 5, the group, the mask and others.
+    let acl = |owner: u32| {
+        [2, 1 | owner << 16, !0, 2 | 1 << 16, 5, 4, !0, 16 | 1 << 16, !0, 32, !0]
+            .map(u32::to_le_bytes)
+            .concat()
+    };
+    for _ in 0..rounds(2000) {
+        for (from, to, allowed) in
+            [("mnt/a/driver", "mnt/a/.new", false), ("mnt/a/.new", "mnt/a/driver", true)]
+        {
+            fs::rename(from, to).unwrap();
+            assert_eq!(may(to, Access::EXEC_OK), allowed);
+            let acl = acl(if allowed { 4 } else { 0 });
+            rustix::fs::setxattr("mnt/a/own", "system.posix_acl_access", &acl, XattrFlags::empty())
+                .unwrap();
+            assert_eq!(may("mnt/a/own", Access::READ_OK), allowed);
+        }
+    }
 }
 
 fn a_reload_holds_for_the_next_exec() {

@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod fuzz;
+mod renames;
 mod table;
 pub mod watches;
 
@@ -67,21 +68,6 @@ pub struct Found {
     pub has_this_name: bool,
     /// The node was known, but not by this name.
     pub moved_from: Option<Name>,
-}
-
-/// While this lives, the watcher does not take a change to these names for one made in the source.
-pub struct Flux<'a> {
-    nodes: &'a Nodes,
-    name: Name,
-}
-
-impl Drop for Flux<'_> {
-    fn drop(&mut self) {
-        let in_flux = &mut self.nodes.state.lock().in_flux;
-        if let Some(index) = in_flux.iter().position(|name| *name == self.name) {
-            in_flux.swap_remove(index);
-        }
-    }
 }
 
 impl State {
@@ -256,73 +242,6 @@ impl Nodes {
         }
     }
 
-    pub fn changing(&self, name: &Name) -> Flux<'_> {
-        self.state.lock().in_flux.push(name.clone());
-        Flux { nodes: self, name: name.clone() }
-    }
-
-    /// `name` no longer leads to the node that had it, which is returned.
-    pub fn unname(&self, name: &Name) -> Option<NodeId> {
-        let mut state = self.state.lock();
-        let id = state.table.at(name)?;
-        state.table.unname(id);
-        state.save(id);
-        Some(id)
-    }
-
-    /// Applies a rename, and returns every node whose path has changed.
-    pub fn renamed(&self, from: &Name, to: &Name, exchange: bool) -> Vec<NodeId> {
-        let mut state = self.state.lock();
-        let (moved, other) = (state.table.at(from), state.table.at(to));
-        other.inspect(|&other| state.table.unname(other));
-        let moves = moved
-            .map(|id| (id, to))
-            .into_iter()
-            .chain(other.filter(|_| exchange).map(|id| (id, from)));
-        let mut changed = Vec::new();
-        for (id, name) in moves {
-            if state.relocate(id, name).is_err() {
-                state.table.unname(id);
-            }
-            changed.extend(state.table.subtree(id));
-        }
-        other.inspect(|&other| state.save(other));
-        changed
-    }
-
-    /// Brings `name` into line with the source, where `look` says what it leads to.
-    pub fn reconcile(
-        &self,
-        name: &Name,
-        look: impl FnOnce() -> Result<Option<Stat>>,
-    ) -> Result<Reconciled> {
-        let before = self.at(name);
-        let stat = look()?;
-        let mut state = self.state.lock();
-        if state.in_flux.contains(name) || state.table.at(name) != before {
-            return Err(Errno::EAGAIN);
-        }
-        let now = stat.and_then(|stat| state.identify(&(&stat).into(), name));
-        let mut outcome = Reconciled { node: now, ..Reconciled::default() };
-        if now == before {
-            return Ok(outcome);
-        }
-        if let Some(id) = before {
-            state.table.unname(id);
-            state.save(id);
-            outcome.lost_names.push(name.clone());
-            outcome.moved.extend(state.table.subtree(id));
-        }
-        let has_one_name =
-            stat.is_some_and(|stat| stat.links == 1 || stat.kind == FileKind::Directory);
-        if let Some(id) = now.filter(|_| has_one_name) {
-            outcome.lost_names.extend(state.table.name_of(id).cloned());
-            _ = state.relocate(id, name);
-            outcome.moved.extend(state.table.subtree(id));
-        }
-        Ok(outcome)
-    }
-
     pub fn at(&self, name: &Name) -> Option<NodeId> {
         self.state.lock().table.at(name)
     }
@@ -413,15 +332,4 @@ impl Nodes {
     pub fn adopt(&self, id: NodeId, fd: OwnedFd) {
         _ = self.state.lock().hold(id, &Arc::new(fd));
     }
-}
-
-/// What a name turned out to lead to.
-#[derive(Default)]
-pub struct Reconciled {
-    /// The node for that inode, if the kernel has one.
-    pub node: Option<NodeId>,
-    /// Names that the kernel may have cached, and that now mean another inode or none.
-    pub lost_names: Vec<Name>,
-    /// Nodes whose path has changed.
-    pub moved: Vec<NodeId>,
 }

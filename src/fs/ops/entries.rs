@@ -133,6 +133,10 @@ impl Filesystem {
             renameat2(&from_dir, &*from.leaf, &to_dir, &*to.leaf, flags)
         })?;
         self.invalidate(nodes.renamed(from, to, flags.contains(RenameFlags::RENAME_EXCHANGE)));
+        [from, to]
+            .into_iter()
+            .filter_map(|name| nodes.at(name))
+            .for_each(|node| self.invalidate_ahead_of_watcher(node));
         Ok(())
     }
 }

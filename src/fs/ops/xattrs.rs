@@ -1,6 +1,6 @@
 //! Extended attributes. The access ACL is where grants go in, and where they must not come out.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 
 use nix::Result;
@@ -83,12 +83,15 @@ impl Filesystem {
                 attributes::chmod(&fd, Mode::new(shown.stat.mode.bits() & !0o777 | bits))
             }
             result => result,
-        })
+        })?;
+        self.invalidate_ahead_of_watcher(node);
+        Ok(())
     }
 
     pub fn remove_xattr(&self, who: Requester, node: NodeId, name: &OsStr) -> Result<()> {
         let (name, fd) = (changeable(name)?, self.tree.nodes.fd(node)?);
-        let name: &CStr = &name;
-        self.change(who, &[], || xattr::remove(&fd, name))
+        self.change(who, &[], || xattr::remove(&fd, &name))?;
+        self.invalidate_ahead_of_watcher(node);
+        Ok(())
     }
 }

@@ -60,7 +60,7 @@ impl Caches {
         let fs = &self.fs;
         self.nodes.retain(|&node, tries| {
             *tries -= 1;
-            let is_early = fs.connection.invalidate_attributes(node.0) == Err(Errno::ENOENT);
+            let is_early = fs.invalidate_unless_told(node) == Err(Errno::ENOENT);
             is_early && *tries > 0 && fs.tree.nodes.inode(node).is_some()
         });
         (!self.names.is_empty() || !self.nodes.is_empty()).then(|| Instant::now() + RETRY_AFTER)

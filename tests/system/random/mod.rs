@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, panic};
 
 use fastrand::Rng;
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::support::*;
 
@@ -98,18 +97,6 @@ fn walk(root: &Path) -> Vec<PathBuf> {
     }
     paths.sort();
     paths
-}
-
-/// Waits until the kernel holds the mode that it is told for `path`.
-///
-/// It drops an answer that crosses an invalidation, and then checks that one call against the mode
-/// from before. A change that the kernel was never told of is not hidden by this wait.
-fn settle(path: &Path) {
-    let mode = |how| {
-        let status = statx(CWD, path, how | AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MODE);
-        status.map(|status| status.stx_mode)
-    };
-    wait_until("a mode to settle", || mode(AtFlags::empty()) == mode(AtFlags::STATX_DONT_SYNC));
 }
 
 /// Serves `source/` at `mnt/` under the policy in `policy.toml`, with passthrough or without.

@@ -13,7 +13,7 @@ use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use rustix::io::{Errno, Result};
 
 use super::acl::{self, Acl};
-use super::{GIDS, NAMES, UIDS, User, mount, path_of, pick, settle, walk};
+use super::{GIDS, NAMES, UIDS, User, mount, path_of, pick, walk};
 use crate::support::*;
 
 const OPERATIONS: usize = 300;
@@ -229,7 +229,7 @@ impl Side {
                 let times = Timestamps { last_access: time, last_modification: time };
                 rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
-            OnPath::SetAcl(name, acl) => acl.write(path, name).map(|()| settle(path))?,
+            OnPath::SetAcl(name, acl) => acl.write(path, name)?,
             &OnPath::SetXattr(name, flags) => rustix::fs::lsetxattr(path, name, b"value", flags)?,
             &OnPath::RemoveXattr(name) => rustix::fs::lremovexattr(path, name)?,
             OnPath::List => return list(path),

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::acl::{ACCESS, Acl, Tag};
 use super::grants::{EXECUTE, Policy, READ, WRITE};
-use super::{GIDS, NAMES, UIDS, User, mount, oracle, path_of, pick, settle, walk};
+use super::{GIDS, NAMES, UIDS, User, mount, oracle, path_of, pick, walk};
 use crate::support::*;
 
 const SOURCE: &str = "source";
@@ -164,7 +164,6 @@ impl Change {
 fn check(policy: &Policy, users: &[User], patience: Duration) {
     oracle::build(&scratch(SOURCE), &scratch(ORACLE), policy);
     let paths = walk(&scratch(SOURCE));
-    paths.iter().for_each(|path| settle(&scratch(MOUNT).join(path)));
     let deadline = Instant::now() + patience;
     while let Some(wrong) = users.iter().find_map(|user| {
         let wrong = by_path(policy, user, &paths).or_else(|| by_inode(policy, user))?;
