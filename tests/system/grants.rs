@@ -14,7 +14,7 @@ suite! {
         a_grant_gives_no_write, a_second_link_ends_a_grant, a_rename_moves_what_is_covered,
         a_change_through_the_mount_holds_for_the_very_next_call,
         a_reload_holds_for_the_next_exec, a_bad_reload_changes_nothing, sighup_reloads,
-        a_read_grant_gives_no_execute;
+        a_read_grant_gives_no_execute, an_ambiguous_chmod_follows_the_rule;
     [Root, Tool("setfacl"), Tool("getfattr")] the_disk_stays_as_it_was, no_granted_bit_reaches_the_disk,
         the_disks_own_acl_holds;
 }
@@ -205,7 +205,7 @@ fn the_disk_stays_as_it_was() {
 fn no_granted_bit_reaches_the_disk() {
     let commands = [
         "chmod u-w a/driver",
-        "chmod u+s,o+r a/driver",
+        "chmod u+s a/driver",
         "chmod 755 a/driver",
         "chmod u-w a",
         "setfacl -m u:1234:r a/driver",
@@ -228,6 +228,14 @@ fn no_granted_bit_reaches_the_disk() {
             sh(&format!("cd {disk}; find . -mindepth 1 | sort | xargs getfacl -n"))
         };
         assert_eq!(outcome("mnt", "source"), outcome("plain", "plain"), "{command} on {mode}");
+    }
+}
+
+fn an_ambiguous_chmod_follows_the_rule() {
+    put("source/a/driver", 0o700, SCRIPT);
+    let _mount = Mount::beside(&[]);
+    for (change, stored) in [("750", "700\n"), ("o+r", "744\n")] {
+        assert_eq!(sh(&format!("chmod {change} mnt/a/driver; stat -c %a source/a/driver")), stored);
     }
 }
 
