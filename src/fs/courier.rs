@@ -137,7 +137,9 @@ pub fn run() -> io::Result<()> {
     SigSet::from(ORPHANED).thread_block()?;
     nix::sys::prctl::set_pdeathsig(ORPHANED)?;
     let mut first = String::new();
-    io::stdin().read_line(&mut first)?;
+    if io::stdin().read_line(&mut first)? == 0 {
+        return Ok(());
+    }
     let connection = Connection::new(io::stdout().as_fd().try_clone_to_owned()?);
     let work = Arc::new(Work {
         brief: serde_json::from_str(&first)?,
