@@ -59,6 +59,8 @@ struct State {
     pinned: HashMap<NodeId, Weak<OwnedFd>>,
     /// Names that a request is changing, on disk first and then here.
     in_flux: Vec<Name>,
+    /// How many such changes have begun. Two of them may put a name back as it was.
+    fluxes: u64,
 }
 
 /// The result of a lookup.
@@ -143,6 +145,7 @@ impl Nodes {
             recent: LruCache::new(RECENT),
             pinned: HashMap::new(),
             in_flux: Vec::new(),
+            fluxes: 0,
         };
         Ok(Self { source: Arc::new(source), state: Mutex::new(state) })
     }

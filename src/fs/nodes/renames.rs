@@ -2,6 +2,7 @@
 
 use nix::Result;
 use nix::errno::Errno;
+use parking_lot::MutexGuard;
 
 use super::{Name, NodeId, Nodes};
 use crate::model::FileKind;
@@ -35,7 +36,9 @@ pub struct Reconciled {
 
 impl Nodes {
     pub fn changing(&self, name: &Name) -> Flux<'_> {
-        self.state.lock().in_flux.push(name.clone());
+        let mut state = self.state.lock();
+        state.in_flux.push(name.clone());
+        state.fluxes += 1;
         Flux { nodes: self, name: name.clone() }
     }
 
@@ -68,16 +71,20 @@ impl Nodes {
         changed
     }
 
-    /// Brings `name` into line with the source, where `look` says what it leads to.
+    /// Brings `name` into line with the source, where `look` says what it leads to. EAGAIN means
+    /// that a request got in between.
     pub fn reconcile(
         &self,
         name: &Name,
         look: impl FnOnce() -> Result<Option<Stat>>,
     ) -> Result<Reconciled> {
-        let before = self.at(name);
-        let stat = look()?;
         let mut state = self.state.lock();
-        if state.in_flux.contains(name) || state.table.at(name) != before {
+        let (before, fluxes) = (state.table.at(name), state.fluxes);
+        if state.in_flux.contains(name) {
+            return Err(Errno::EAGAIN);
+        }
+        let stat = MutexGuard::unlocked(&mut state, look)?;
+        if (state.table.at(name), state.fluxes) != (before, fluxes) {
             return Err(Errno::EAGAIN);
         }
         let now = stat.and_then(|stat| state.identify(&(&stat).into(), name));
@@ -99,5 +106,32 @@ impl Nodes {
             outcome.moved.extend(state.table.subtree(id));
         }
         Ok(outcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::sys::file;
+
+    #[test]
+    fn a_name_that_went_and_came_back_during_a_look_is_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let journal = dir.path().join("journal");
+        let nodes = Nodes::open(&journal, false, file::locate(dir.path()).unwrap()).unwrap();
+        let [here, there] = ["journal", "other"].map(|leaf| Name::new(NodeId::ROOT, leaf));
+        let fd = Arc::new(file::locate(&journal).unwrap());
+        let id = nodes.found(&here, &fd, &file::stat(&fd).unwrap()).unwrap().id;
+        let look = || {
+            for (from, to) in [(&here, &there), (&there, &here)] {
+                let _flux = (nodes.changing(from), nodes.changing(to));
+                nodes.renamed(from, to, false);
+            }
+            Ok(None)
+        };
+        assert_eq!(nodes.reconcile(&here, look).err(), Some(Errno::EAGAIN));
+        assert_eq!(nodes.at(&here), Some(id));
     }
 }
