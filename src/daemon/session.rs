@@ -15,12 +15,11 @@ use nix::unistd::{read, write};
 use parking_lot::Mutex;
 
 use super::News;
-use crate::audit::attempts::SPARE_WORKERS;
 use crate::fs::Adapter;
 use crate::sys::fuse::{Connection, Slot};
 use crate::sys::threads;
 
-const WORKERS: usize = 8 + SPARE_WORKERS;
+const WORKERS: usize = 8;
 /// Room for any request or reply.
 const MESSAGE_SIZE: usize = 256 << 10;
 

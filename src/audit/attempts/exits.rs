@@ -41,8 +41,6 @@ impl Running {
 struct Followed {
     running: Running,
     pidfd: OwnedFd,
-    /// The status is told only once the parent has reaped it, which may be much later.
-    ended: Option<Duration>,
     _ticket: Ticket,
 }
 
@@ -75,12 +73,11 @@ impl Exits {
 
     pub fn watch(&self, running: Running, pidfd: OwnedFd) {
         let key = pidfd.as_raw_fd() as u64;
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, key);
+        // The status is told only once the parent has reaped the driver, and then this hangs up.
+        let event = EpollEvent::new(EpollFlags::EPOLLHUP | EpollFlags::EPOLLET, key);
         let mut followed = self.followed.lock();
         match self.quota.take(running.uid).filter(|_| self.epoll.add(&pidfd, event).is_ok()) {
-            Some(ticket) => {
-                _ = followed.insert(key, Followed { running, pidfd, ended: None, _ticket: ticket })
-            }
+            Some(ticket) => _ = followed.insert(key, Followed { running, pidfd, _ticket: ticket }),
             None => self.log.count_lost(1),
         }
     }
@@ -89,7 +86,7 @@ impl Exits {
     pub fn take_all(&self) -> Vec<(Running, OwnedFd)> {
         let mut followed = self.followed.lock();
         let all = followed.drain().map(|(_, followed)| followed);
-        all.filter_map(|mut it| (!self.record(&mut it)).then_some((it.running, it.pidfd))).collect()
+        all.filter_map(|it| (!self.record(&it)).then_some((it.running, it.pidfd))).collect()
     }
 
     fn run(&self) {
@@ -98,7 +95,7 @@ impl Exits {
             let count = self.epoll.wait(&mut events, EpollTimeout::NONE).unwrap_or(0);
             let mut followed = self.followed.lock();
             for key in events.iter().take(count).map(EpollEvent::data) {
-                if followed.get_mut(&key).is_some_and(|it| self.record(it)) {
+                if followed.get(&key).is_some_and(|it| self.record(it)) {
                     followed.remove(&key);
                 }
             }
@@ -106,15 +103,14 @@ impl Exits {
     }
 
     /// Says whether there is nothing more to wait for.
-    fn record(&self, followed: &mut Followed) -> bool {
-        let ended = *followed.ended.get_or_insert_with(Running::now);
+    fn record(&self, followed: &Followed) -> bool {
         let Ok(Some(status)) = pidfd::exit_status(&followed.pidfd) else { return false };
         let Running { id, path, uid, started } = followed.running.clone();
         let name = |number| {
             Signal::try_from(number)
                 .map_or_else(|_| format!("SIG{number}"), |signal| signal.as_str().into())
         };
-        let duration_ms = ended.saturating_sub(started).as_micros() as f64 / 1000.0;
+        let duration_ms = Running::now().saturating_sub(started).as_micros() as f64 / 1000.0;
         let exit = Exit {
             id,
             path,

@@ -12,9 +12,6 @@ use super::inspection;
 use crate::model::{Quota, Ticket, Uid};
 use crate::sys::threads;
 
-/// How many of the filesystem's workers may inspect a case themselves, and so get stuck. That
-/// saves the caller a switch of threads.
-pub const SPARE_WORKERS: usize = 2;
 const PER_USER: usize = 4;
 const MAX_THREADS: usize = 64;
 /// Cases that wait for an inspector, or have one.
@@ -35,8 +32,6 @@ struct State {
     /// Every case of the last second, oldest first.
     deadlines: VecDeque<(Instant, Weak<Case>)>,
     threads: usize,
-    /// The workers that are on a case.
-    borrowed: usize,
 }
 
 impl State {
@@ -69,16 +64,15 @@ impl State {
         let overdue =
             |deadlines: &[Instant]| deadlines.iter().filter(|&&deadline| deadline <= now).count();
         overdue(self.busy_with(uid)) == PER_USER
-            || self.busy.values().map(|deadlines| overdue(deadlines)).sum::<usize>() >= MAX_THREADS
+            || self.busy.values().map(|deadlines| overdue(deadlines)).sum::<usize>() == MAX_THREADS
     }
 
-    /// Whether more cases could be under way than there are threads for.
-    fn lacks_thread(&self) -> bool {
-        let mut cases: HashMap<_, _> =
-            self.busy.iter().map(|(&uid, busy)| (uid, busy.len())).collect();
-        self.waiting.iter().for_each(|(case, _)| *cases.entry(case.who.uid).or_default() += 1);
-        let wanted: usize = cases.into_values().map(|count| count.min(PER_USER)).sum();
-        self.threads < MAX_THREADS && self.threads + self.borrowed < wanted
+    fn lacks_thread_for(&self, uid: Uid) -> bool {
+        let idle = self.threads - self.busy.values().map(Vec::len).sum::<usize>();
+        let own_waiting = self.waiting.iter().filter(|(case, _)| case.who.uid == uid).count();
+        self.threads < MAX_THREADS
+            && idle < self.waiting.len()
+            && self.busy_with(uid).len() + own_waiting <= PER_USER
     }
 }
 
@@ -105,23 +99,18 @@ impl Inspectors {
             return case.give_up("too many of this user's execs were being inspected at once");
         };
         let case = Arc::new(case);
-        if state.deadlines.is_empty() {
-            self.deadline_arrived.notify_one();
-        }
+        let is_first = state.deadlines.is_empty();
         state.deadlines.push_back((case.deadline, Arc::downgrade(&case)));
         state.waiting.push_back((case, ticket));
-        if state.waiting.len() == 1 && state.borrowed < SPARE_WORKERS {
-            state.borrowed += 1;
-            self.inspect_next(&mut state);
-            state.borrowed -= 1;
-        }
-        if state.lacks_thread() {
+        if state.lacks_thread_for(uid) {
             let shared = Arc::clone(self);
             state.threads +=
                 usize::from(threads::spawn("inspector", move || shared.inspect()).is_ok());
         }
-        if !state.waiting.is_empty() {
-            self.work_arrived.notify_one();
+        drop(state);
+        self.work_arrived.notify_one();
+        if is_first {
+            self.deadline_arrived.notify_one();
         }
     }
 
@@ -142,22 +131,17 @@ impl Inspectors {
     fn inspect(&self) {
         let mut state = self.state.lock();
         loop {
-            if !self.inspect_next(&mut state) {
+            let Some((case, ticket)) = state.take_next() else {
                 self.work_arrived.wait(&mut state);
-            }
+                continue;
+            };
+            let (uid, deadline) = (case.who.uid, case.deadline);
+            MutexGuard::unlocked(&mut state, move || {
+                inspection::run(&case);
+                drop((case, ticket));
+            });
+            state.finish(uid, deadline);
         }
-    }
-
-    /// Says whether there was a case that could be taken.
-    fn inspect_next(&self, state: &mut MutexGuard<State>) -> bool {
-        let Some((case, ticket)) = state.take_next() else { return false };
-        let (uid, deadline) = (case.who.uid, case.deadline);
-        MutexGuard::unlocked(state, move || {
-            inspection::run(&case);
-            drop((case, ticket));
-        });
-        state.finish(uid, deadline);
-        true
     }
 
     fn enforce_deadlines(&self) {

@@ -31,7 +31,6 @@ use case::Case;
 use exits::Exits;
 pub use exits::Running;
 use inspectors::Inspectors;
-pub use inspectors::SPARE_WORKERS;
 use repeats::Repeats;
 
 /// A request that may be part of an exec.
