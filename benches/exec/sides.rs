@@ -54,7 +54,11 @@ impl Side {
                 0,
                 "fuse-overlayfs -o allow_other,lowerdir=lower,upperdir=source,workdir=work",
             ),
-            Self::peer("mergerfs", 0, &format!("mergerfs -o allow_other,minfreespace=0 {source}")),
+            Self::peer(
+                "mergerfs",
+                0,
+                &format!("mergerfs -o allow_other,minfreespace=0,cache.files=auto-full {source}"),
+            ),
         ];
         let ours = [
             Self::bare(),

@@ -2,7 +2,7 @@
 //! or at its deadline, whichever comes first.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 use super::{Answer, Clue, Office};
 use crate::audit::record::{Event, Exec, ExecId};
+use crate::inspect::Process;
+use crate::inspect::process::Identity;
 use crate::model::{Caller, Diagnosis, Requester, Text};
 
 /// How long a caller may be kept waiting, and a line held back.
@@ -26,6 +28,7 @@ pub struct Case {
     pub deadline: Instant,
     time: Timestamp,
     reply: Mutex<Option<Reply>>,
+    identity: OnceLock<Option<Identity>>,
     /// `None` once the case is closed.
     draft: Mutex<Option<Draft>>,
 }
@@ -62,9 +65,23 @@ impl Case {
             clue,
             deadline: Instant::now() + PATIENCE,
             time: Timestamp::now(),
+            identity: OnceLock::new(),
             reply,
             draft,
         }
+    }
+
+    /// Finds out who the caller is, or waits for the thread that is doing so. No caller can make
+    /// this block. It counts only while the case is open.
+    pub fn identify(&self) -> Option<&Identity> {
+        let find_out = || {
+            let thread = Process::open(self.who.thread?).ok()?;
+            let identity = thread.identity().ok()?;
+            let caller = thread.describe(&identity);
+            self.amend(|draft| draft.caller = caller);
+            Some(identity)
+        };
+        self.identity.get_or_init(find_out).as_ref()
     }
 
     /// Lets the caller go on. From here on its id may be somebody else's.

@@ -13,6 +13,7 @@ use super::repeats::Visit;
 use super::{Answer, Clue, Opening, Running, target};
 use crate::inspect::Process;
 use crate::inspect::exec::{self, Scene, Sighting, Stage, Trace};
+use crate::inspect::process::Identity;
 use crate::inspect::syscall::{ExecCall, Syscall};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, Pid, Text, reason};
 use crate::policy::{View, verdict};
@@ -47,14 +48,12 @@ impl<'a> Suspect<'a> {
     fn question(case: &'a Case) -> io::Result<Option<Self>> {
         let outside = || io::Error::other("it is outside the daemon's PID namespace");
         let thread = Process::open(case.who.thread.ok_or_else(outside)?)?;
-        let identity = thread.identity()?;
+        let identity = || case.identify().ok_or(io::ErrorKind::NotFound);
         if let Clue::Checked(view) = &case.clue
-            && verdict::check(&view.shown, &identity.credentials, Perms::EXECUTE).allowed
+            && verdict::check(&view.shown, &identity()?.credentials, Perms::EXECUTE).allowed
         {
             return Ok(None);
         }
-        let caller = thread.describe(&identity);
-        case.amend(|draft| draft.caller = caller);
 
         let call = loop {
             match Syscall::of(&thread)? {
@@ -71,8 +70,8 @@ impl<'a> Suspect<'a> {
         case.amend(|draft| draft.verb = claim.as_ref().and_then(|claim| claim.verb));
 
         let (root, cwd) = (thread.follow("root")?, thread.follow("cwd").ok());
-        let (process, credentials, claim) =
-            (identity.process, identity.credentials, claim.map(|claim| claim.path));
+        let Identity { process, credentials } = identity()?.clone();
+        let claim = claim.map(|claim| claim.path);
         Ok(Some(Self { case, thread, process, credentials, call, claim, root, cwd }))
     }
 

@@ -96,12 +96,13 @@ impl Inspectors {
             self.quota.take(uid).filter(|_| !state.is_stuck_for(uid, Instant::now()))
         else {
             drop(state);
+            case.identify();
             return case.give_up("too many of this user's execs were being inspected at once");
         };
         let case = Arc::new(case);
         let is_first = state.deadlines.is_empty();
         state.deadlines.push_back((case.deadline, Arc::downgrade(&case)));
-        state.waiting.push_back((case, ticket));
+        state.waiting.push_back((Arc::clone(&case), ticket));
         if state.lacks_thread_for(uid) {
             let shared = Arc::clone(self);
             state.threads +=
@@ -112,6 +113,8 @@ impl Inspectors {
         if is_first {
             self.deadline_arrived.notify_one();
         }
+        // Beside the inspector, on another core: the caller is waiting for both.
+        case.identify();
     }
 
     pub fn settle(&self, deadline: Instant) -> bool {
