@@ -83,7 +83,7 @@ pub fn grants(report: &mut Report) {
         };
         let file = scratch(format!("{count}.toml"));
         put(&file, 0o644, (0..count).map(grant).collect::<String>());
-        Side::execfs(&format!("{count} grants"), &["--config", file.to_str().unwrap()])
+        Side::execfs(&format!("grants={count}"), &["--config", file.to_str().unwrap()])
     };
     let sides: Vec<_> = [Side::bare()].into_iter().chain([1, 100, 1000].map(with_grants)).collect();
     report.compare("First stat", first_stats(&sides, 10_000));

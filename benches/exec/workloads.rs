@@ -10,7 +10,7 @@ use crate::report::Report;
 use crate::sides::{Side, in_turns, install_go_driver, run, time};
 use crate::support::*;
 
-const TURNS: usize = 150;
+const TURNS: usize = 100;
 const PER_TURN: usize = 10;
 const EXECS: usize = (TURNS + 1) * PER_TURN;
 
@@ -56,7 +56,7 @@ pub fn failures(report: &mut Report) {
 
 /// As Kubernetes does at its start: walk the tree, then run each driver's `init`.
 pub fn probe(report: &mut Report) {
-    const TURNS: usize = 40;
+    const TURNS: usize = 25;
     (0..20).for_each(|number| install_go_driver(&format!("vendor~{number}/uds")));
     let list = |dir: &Path| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
     let probe = |root: &Path| {
@@ -76,7 +76,7 @@ pub fn probe(report: &mut Report) {
 }
 
 pub fn many_callers(report: &mut Report) {
-    const TURNS: usize = 20;
+    const TURNS: usize = 10;
     install_go_driver(DRIVER);
     let all_at_once = |driver: &Path| {
         std::thread::scope(|scope| {
