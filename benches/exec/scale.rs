@@ -75,7 +75,7 @@ pub fn grants(report: &mut Report) {
             let (user, path) = if number == 0 {
                 (NOBODY, DRIVER.into())
             } else {
-                (2000 + number as u32, format!("vendor{number}~*/driver"))
+                (2000 + number as u32 % 200, format!("vendor{number}~*/driver"))
             };
             format!(
                 "[[grant]]\nname = 'g{number}'\nusers = [{user}]\npaths = ['{path}']\naccess = 'execute'\n"

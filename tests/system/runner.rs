@@ -132,6 +132,13 @@ fn run_isolated(test: &Test) -> Result<(), Failed> {
         command.args(["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     }
     if test.needs.contains(&Need::Systemd) {
+        let built = Path::new(env!("CARGO_BIN_EXE_execfs")).parent().map(Path::to_owned);
+        let needed = [
+            Some(env!("CARGO_MANIFEST_DIR").into()),
+            built,
+            env::var_os("KUBE_BIN").map(PathBuf::from),
+        ];
+        command.env("WITH_SYSTEMD_SHOW", env::join_paths(needed.into_iter().flatten())?);
         command.arg(e2e("with-systemd"));
     }
     command.arg(env::current_exe()?).args([INSIDE, &test.name]).current_dir(&scratch);
