@@ -104,7 +104,7 @@ fn main() -> ExitCode {
         ("one failure", one_failure, Duration::MAX),
         ("ever new paths", ever_new_paths, Duration::MAX),
     ];
-    println!("{LINES} lines    size  --summary  its CPU  plain read  ratio  peak memory so far");
+    println!("{LINES} lines     size  --summary  its CPU  plain read  ratio  peak memory so far");
     let mut is_met = true;
     for (name, event, limit) in logs {
         write_log(&path, event);
@@ -114,7 +114,7 @@ fn main() -> ExitCode {
         let cpu = (after - before) / ROUNDS as u32;
         let (size, ratio) = (path.metadata().unwrap().len() >> 20, summary.div_duration_f64(plain));
         println!(
-            "{name:14}{size:3} MiB{summary:11.2?}{cpu:9.2?}{plain:12.0?}{ratio:7.1}  {peak:.1} MiB"
+            "{name:14}{size:4} MiB{summary:>11.2?}{cpu:>9.2?}{plain:>12.0?}{ratio:7.1}  {peak:.1} MiB"
         );
         is_met &= summary < limit && peak < MAX_MIB;
     }
