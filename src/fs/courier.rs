@@ -10,13 +10,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
 use nix::sys::signal::{self, SigSet, Signal};
-use parking_lot::{Condvar, Mutex, RwLock};
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::NodeId;
@@ -129,8 +129,8 @@ fn tell(child: &mut Child, message: &impl Serialize) -> io::Result<()> {
 struct Work {
     brief: Brief,
     connection: Connection,
-    /// Held for reading by each thread that may be waiting on the mount.
-    waiting: RwLock<()>,
+    /// Held during an invalidation, which may be waiting for a caller that waits for the daemon.
+    waiting: Mutex<()>,
 }
 
 pub fn run() -> io::Result<()> {
@@ -144,27 +144,34 @@ pub fn run() -> io::Result<()> {
     let work = Arc::new(Work {
         brief: serde_json::from_str(&first)?,
         connection,
-        waiting: RwLock::new(()),
+        waiting: Mutex::new(()),
     });
 
-    let (shared, (finishing, finished)) = (Arc::clone(&work), std::sync::mpsc::channel::<()>());
+    let ((nudge, nudges), (finishing, finished)) = (mpsc::channel(), mpsc::channel::<()>());
+    let shared = Arc::clone(&work);
     threads::spawn("errands", move || {
         let errands =
             io::stdin().lock().lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
-        errands.for_each(|errand| _ = shared.run(&errand));
-        drop(finishing);
+        errands.for_each(|errand| shared.run(errand, &nudge));
         _ = signal::kill(nix::unistd::getpid(), ORPHANED);
+    })?;
+    // These two send requests. If they held the connection too, a kill of both the daemon and the
+    // courier could leave them waiting for an answer, and keeping everyone else waiting as well.
+    let shared = Arc::clone(&work);
+    threads::spawn_without_descriptors("nudges", move || {
+        nudges.iter().for_each(|directory| _ = shared.nudge(directory.as_path()));
+        drop(finishing);
     })?;
     if let Some(period) = work.brief.probe_every {
         let shared = Arc::clone(&work);
-        threads::spawn("probe", move || shared.probe(period))?;
+        threads::spawn_without_descriptors("probe", move || shared.probe(period))?;
     }
 
     SigSet::from(ORPHANED).wait()?;
     if systemd::is_supervising() {
         let deadline = std::time::Instant::now() + SUCCESSION_TIME;
         _ = finished.recv_timeout(SUCCESSION_TIME);
-        if let Some(idle) = work.waiting.try_write_until(deadline) {
+        if let Some(idle) = work.waiting.try_lock_until(deadline) {
             std::mem::forget(idle);
             return Ok(());
         }
@@ -173,26 +180,25 @@ pub fn run() -> io::Result<()> {
 }
 
 impl Work {
-    fn run(&self, errand: &Errand) -> nix::Result<()> {
-        let _waiting = self.waiting.read();
+    fn run(&self, errand: Errand, nudge: &mpsc::Sender<Text>) {
+        let _waiting = self.waiting.lock();
         match errand {
             Errand::ForgetName { parent, leaf } => {
-                self.connection.invalidate_name(parent.0, leaf.as_path().as_os_str())
+                _ = self.connection.invalidate_name(parent.0, leaf.as_path().as_os_str())
             }
-            Errand::ForgetContents(node) => self.connection.invalidate_contents(node.0),
-            Errand::Nudge { directory } => {
-                let directory =
-                    file::reopen(self.on_mount(directory.as_path())?, OFlag::O_DIRECTORY)?;
-                nix::sys::stat::futimens(directory, &NUDGE_TIME.into(), &NUDGE_TIME.into())
-            }
+            Errand::ForgetContents(node) => _ = self.connection.invalidate_contents(node.0),
+            Errand::Nudge { directory } => _ = nudge.send(directory),
         }
+    }
+
+    fn nudge(&self, directory: &Path) -> nix::Result<()> {
+        let time = NUDGE_TIME.into();
+        utimensat(self.on_mount(directory)?, ".", &time, &time, UtimensatFlags::NoFollowSymlink)
     }
 
     fn probe(&self, period: Duration) {
         loop {
-            let waiting = self.waiting.read();
             _ = self.on_mount(Path::new("")).and_then(nix::sys::statfs::fstatfs);
-            drop(waiting);
             std::thread::sleep(period);
         }
     }

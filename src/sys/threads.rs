@@ -32,3 +32,18 @@ pub fn restart_system_calls(prefix: &str) -> std::io::Result<()> {
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
 }
+
+/// The same, for a thread that keeps none of the process's descriptors open, and must use none.
+pub fn spawn_without_descriptors(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> std::io::Result<()> {
+    spawn(name, move || {
+        // SAFETY: this closes them in a table of the thread's own, so every owner keeps its
+        // descriptor. `work` is written to open what it needs.
+        unsafe {
+            libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE)
+        };
+        work();
+    })
+}

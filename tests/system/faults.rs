@@ -18,6 +18,7 @@ suite! {
     // Earlier kernels read the arguments before they open the file, and so stall first.
     [Root, Tool("cc"), Linux(6, 8)] stalled_memory_holds_up_nobody_else, memory_on_this_mount_is_read;
     [Root, Tool("cc")] a_root_on_this_mount_is_understood;
+    [Root, Tool("strace")] killing_both_processes_in_a_nudge_releases_every_caller;
     [Root] a_stalled_root_holds_up_nobody_else;
 }
 
@@ -132,6 +133,25 @@ fn a_panic_releases_every_caller() {
         });
         wait_until("the mount to die", || rustix::fs::statfs("mnt").err() == Some(Errno::NOTCONN));
     }
+}
+
+fn killing_both_processes_in_a_nudge_releases_every_caller() {
+    install();
+    let mut mount = Mount::beside(&[]);
+    let daemon = mount.daemon.id();
+    let courier =
+        wait_for("the courier", || thread_files(daemon, "children").find(|pids| !pids.is_empty()));
+    // Only a reply is written this way, so the nudge's request has been read and not answered.
+    let (trace, inject) = ("--trace=writev", "--inject=writev:delay_enter=200000000");
+    let mut tracer = trace_with(daemon, &[trace, inject]);
+    chmod(scratch("source").join(DRIVER), 0o500);
+    wait_until("the nudge", || is_in_syscall(daemon, libc::SYS_writev));
+    sh(&format!("kill -KILL {courier}"));
+    mount.signal(Signal::KILL);
+    tracer.kill().unwrap();
+    tracer.wait().unwrap();
+    mount.daemon.wait().unwrap();
+    wait_until("the mount to die", || rustix::fs::statfs("mnt").err() == Some(Errno::NOTCONN));
 }
 
 fn a_killed_courier_is_replaced() {

@@ -169,4 +169,15 @@ fn run_inside(test: &Test) {
         .unwrap();
     }
     (test.body)();
+    // Everything is about to be killed at once, and must not be left waiting on a mount.
+    if test.needs.contains(&Need::Root) {
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+        for point in mounts
+            .lines()
+            .filter(|line| line.contains(" fuse.execfs "))
+            .filter_map(|line| line.split(' ').nth(1))
+        {
+            _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::FORCE);
+        }
+    }
 }

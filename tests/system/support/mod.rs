@@ -233,10 +233,16 @@ pub fn is_mounted(path: impl AsRef<Path>) -> bool {
 
 /// Holds up each `call` of process `pid` for so many microseconds, until the tracer is killed.
 pub fn delay(pid: u32, call: &str, microseconds: u32) -> std::process::Child {
-    let (trace, inject) =
-        (format!("--trace={call}"), format!("--inject={call}:delay_exit={microseconds}"));
+    trace_with(
+        pid,
+        &[&format!("--trace={call}"), &format!("--inject={call}:delay_exit={microseconds}")],
+    )
+}
+
+pub fn trace_with(pid: u32, options: &[&str]) -> std::process::Child {
     let tracer = Command::new("strace")
-        .args(["-fqq", "-o/dev/null", &trace, &inject, "-p", &pid.to_string()])
+        .args(["-fqq", "-o/dev/null", "-p", &pid.to_string()])
+        .args(options)
         .spawn()
         .unwrap();
     wait_until("strace to attach", || {
