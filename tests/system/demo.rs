@@ -19,7 +19,9 @@ suite! {
 }
 
 /// Gives the test a /tmp of its own, as awkward as a host's can be, and returns the mounts.
+/// The binary is copied first, since the checkout may be in /tmp.
 fn set_the_scene() -> String {
+    fs::copy(binary(), "execfs").unwrap();
     sh("mount -t tmpfs -o noexec tmpfs /tmp; mount --make-rshared /; cat /proc/self/mounts")
 }
 
@@ -27,14 +29,15 @@ fn set_the_scene() -> String {
 fn assert_nothing_is_left(mounts: &str) {
     assert_eq!(sh("find /tmp /run -mindepth 1 -path /run/mount -prune -o -print"), "");
     assert_eq!(fs::read_to_string("/proc/self/mounts").unwrap(), mounts);
-    let is_ours =
-        |process: fs::DirEntry| fs::read_link(process.path().join("exe")).ok() == Some(binary());
+    let is_ours = |process: fs::DirEntry| {
+        fs::read_link(process.path().join("exe")).ok() == Some(scratch("execfs"))
+    };
     wait_until("the daemon to end", || !fs::read_dir("/proc").unwrap().flatten().any(is_ours));
 }
 
 fn it_shows_the_whole_job_and_leaves_nothing() {
     let mounts = set_the_scene();
-    let demo = execfs(&["demo"]).exits(0);
+    let demo = finish(Command::new("./execfs").arg("demo")).exits(0);
     assert_eq!(demo.stderr, "");
     let mut rest = demo.stdout.as_str();
     for words in [
@@ -65,7 +68,7 @@ fn it_runs_in_a_chroot_with_no_shell_and_no_run() {
 fn it_cleans_up_after_ctrl_c_at_any_step() {
     let mounts = set_the_scene();
     for step in ["1. ", "3. ", "4. "] {
-        let mut command = Command::new(binary());
+        let mut command = Command::new("./execfs");
         let mut demo = command.arg("demo").stdout(Stdio::piped()).process_group(0).spawn().unwrap();
         let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
         lines.find(|line| line.as_ref().unwrap().starts_with(step)).unwrap().unwrap();
