@@ -16,7 +16,7 @@ suite! {
         a_reload_holds_for_the_next_exec, a_bad_reload_changes_nothing, sighup_reloads,
         a_read_grant_gives_no_execute, an_ambiguous_chmod_follows_the_rule;
     [Root, Tool("setfacl"), Tool("getfattr")] the_disk_stays_as_it_was, no_granted_bit_reaches_the_disk,
-        the_disks_own_acl_holds;
+        the_disks_own_acl_holds, a_default_acl_is_often_enough;
 }
 
 const REFUSED: Result<bool, Errno> = Err(Errno::ACCESS);
@@ -249,4 +249,16 @@ fn the_disks_own_acl_holds() {
         ["mnt/a/allowed", "mnt/a/masked"].map(|path| exec_as(STRANGER, path)),
         [Ok(true), REFUSED]
     );
+}
+
+/// What the README says of doing without execfs.
+fn a_default_acl_is_often_enough() {
+    sh("mkdir -p plugins/a; setfacl -R -m u:65534:rX -m d:u:65534:rx plugins; cd plugins/a
+        for mode in 550 700; do cp /bin/true .new; chmod $mode .new; mv .new $mode; done
+        echo >settings; chmod 640 settings");
+    assert_eq!(
+        ["plugins/a/550", "plugins/a/700"].map(|path| exec_as(NOBODY, path)),
+        [Ok(true), REFUSED]
+    );
+    assert_eq!(open_as(NOBODY, "plugins/a/settings", OFlags::RDONLY), Ok(()));
 }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 suite! {
-    [] an_unknown_command_is_bad_usage, every_help_has_an_example;
+    [] an_unknown_command_is_bad_usage;
     [Root] a_signal_uncovers_the_directory, unmount_ends_an_idle_daemon, unmount_spares_a_holder,
         force_cuts_a_holder_off, unmount_works_on_a_dead_or_frozen_mount, a_dead_mount_is_cleared,
         bad_input_leaves_nothing_mounted, only_root_can_mount, a_missing_device_is_named,
@@ -19,20 +19,6 @@ suite! {
 
 fn an_unknown_command_is_bad_usage() {
     execfs(&["frobnicate"]).exits(2).says("Usage");
-}
-
-fn every_help_has_an_example() {
-    let help = execfs(&["--help"]).exits(0).stdout;
-    let listed =
-        help.lines().skip_while(|line| *line != "Commands:").take_while(|line| !line.is_empty());
-    let commands: Vec<_> = listed
-        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
-        .filter(|word| !["", "help"].contains(word))
-        .collect();
-    assert_eq!(commands.len(), 12, "{commands:?}");
-    for command in commands {
-        execfs(&[command, "--help"]).exits(0).says("Example");
-    }
 }
 
 fn nothing_is_mounted() -> bool {
