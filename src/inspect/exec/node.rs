@@ -167,7 +167,8 @@ impl Node<'_> {
     }
 
     pub fn link_target(&self) -> Result<Text> {
-        if self.filesystem()?.filesystem_type() == statfs::PROC_SUPER_MAGIC {
+        // Some filesystems, such as 9p, cannot answer this for a symlink.
+        if self.filesystem().is_ok_and(|it| it.filesystem_type() == statfs::PROC_SUPER_MAGIC) {
             let why = "a link in /proc leads somewhere else for each process";
             return Err(Problem::Unexamined(why.into()));
         }
