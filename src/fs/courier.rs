@@ -16,7 +16,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::stat::{UtimensatFlags, utimensat};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::NodeId;
@@ -129,8 +129,9 @@ fn tell(child: &mut Child, message: &impl Serialize) -> io::Result<()> {
 struct Work {
     brief: Brief,
     connection: Connection,
-    /// Held during an invalidation, which may be waiting for a caller that waits for the daemon.
-    waiting: Mutex<()>,
+    /// Held for reading by an invalidation or a probe, which a successor is to see through. A probe
+    /// may be all that holds an uncovered mount, and without that the successor would mount afresh.
+    waiting: RwLock<()>,
 }
 
 pub fn run() -> io::Result<()> {
@@ -144,7 +145,7 @@ pub fn run() -> io::Result<()> {
     let work = Arc::new(Work {
         brief: serde_json::from_str(&first)?,
         connection,
-        waiting: Mutex::new(()),
+        waiting: RwLock::new(()),
     });
 
     let ((nudge, nudges), (finishing, finished)) = (mpsc::channel(), mpsc::channel::<()>());
@@ -171,7 +172,7 @@ pub fn run() -> io::Result<()> {
     if systemd::is_supervising() {
         let deadline = std::time::Instant::now() + SUCCESSION_TIME;
         _ = finished.recv_timeout(SUCCESSION_TIME);
-        if let Some(idle) = work.waiting.try_lock_until(deadline) {
+        if let Some(idle) = work.waiting.try_write_until(deadline) {
             std::mem::forget(idle);
             return Ok(());
         }
@@ -181,7 +182,7 @@ pub fn run() -> io::Result<()> {
 
 impl Work {
     fn run(&self, errand: Errand, nudge: &mpsc::Sender<Text>) {
-        let _waiting = self.waiting.lock();
+        let _waiting = self.waiting.read();
         match errand {
             Errand::ForgetName { parent, leaf } => {
                 _ = self.connection.invalidate_name(parent.0, leaf.as_path().as_os_str())
@@ -198,7 +199,9 @@ impl Work {
 
     fn probe(&self, period: Duration) {
         loop {
+            let waiting = self.waiting.read();
             _ = self.on_mount(Path::new("")).and_then(nix::sys::statfs::fstatfs);
+            drop(waiting);
             std::thread::sleep(period);
         }
     }
