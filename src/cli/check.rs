@@ -104,7 +104,7 @@ impl Report {
             1 => "has 1 grant.".into(),
             count => format!("has {count} grants."),
         };
-        let name = if file == "-" { Text::new("The input") } else { Text::new(file) };
+        let name = if file.as_os_str() == "-" { Text::new("The input") } else { Text::new(file) };
         writeln!(out, "{name} is valid, and {verdict}")?;
         for Grant { name, users, groups, paths, access } in &self.grants {
             let what = match access {

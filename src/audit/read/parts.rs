@@ -41,7 +41,7 @@ struct Head {
 /// The files of the log at `path`, oldest first.
 pub fn open(path: &Path, warn: fn(String)) -> Result<Vec<Part>> {
     // The newest is opened first, so that a rotation now shows a file twice, and hides none.
-    let newest = Part::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+    let newest = Part::open(if path.as_os_str() == "-" { Path::new("/dev/stdin") } else { path });
     let mut parts = Vec::from_iter(rotated(path).into_iter().filter_map(|(suffix, path)| {
         let part = match suffix {
             Suffix::Unreadable => Err(io::Error::other("only gzip is understood")),

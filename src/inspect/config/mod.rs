@@ -64,8 +64,11 @@ fn load_if(flags: &Flags, accept: fn(Result<()>) -> Result<()>) -> Result<Loaded
 
 /// `-` is standard input.
 pub fn review(path: &Path) -> Result<Reviewed> {
-    let (bytes, trust) =
-        if path == "-" { (contents(io::stdin(), "standard input")?, Ok(())) } else { read(path)? };
+    let (bytes, trust) = if path.as_os_str() == "-" {
+        (contents(io::stdin(), "standard input")?, Ok(()))
+    } else {
+        read(path)?
+    };
     let mut host = Host::default();
     let settings = config::parse(path, &bytes, &mut host)?;
     Ok(Reviewed { settings, warnings: host.warnings(), distrust: trust.err() })
