@@ -214,15 +214,15 @@ fn a_thread_that_retries_gets_a_line_each_time() {
     let retry = compile("retry", &[]);
     put("source/a/empty", 0o755, "");
     put("source/a/plain", 0o644, "");
-    sh("ln -s empty source/a/link; ln -s /absent source/a/out");
+    sh("ln -s empty source/a/link; ln -s /absent source/a/out; ln -s a source/b");
     let mount = Mount::beside(&[]);
-    let paths = ["a/absent", "a/empty", "a/plain", "a/link", "a/out"];
+    let paths = ["a/absent", "a/empty", "a/plain", "a/link", "a/out", "b/empty", "b/plain"];
     for path in paths {
         finish(Command::new(&retry).arg(mount.path(path))).exits(0);
     }
     let lines = mount.stop();
-    assert_eq!(paths.map(|path| lines.iter().filter(|line| line["path"] == path).count()), [3; 5]);
-    assert_eq!(lines.len(), 15);
+    assert_eq!(paths.map(|path| lines.iter().filter(|line| line["path"] == path).count()), [3; 7]);
+    assert_eq!(lines.len(), 21);
 }
 
 fn a_32_bit_caller_is_understood() {

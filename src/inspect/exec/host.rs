@@ -28,6 +28,11 @@ pub fn runs_32_bit_programs() -> Option<bool> {
     Some(!is_off && Path::new("/proc/sys/abi/vsyscall32").exists())
 }
 
+/// TOMOYO, which Debian's kernels run even with no policy, walks a program's path a second time.
+pub fn walks_twice() -> bool {
+    Path::new("/sys/kernel/security/tomoyo").exists()
+}
+
 pub fn protects_symlinks() -> bool {
     fs::read("/proc/sys/fs/protected_symlinks").is_ok_and(|value| value != b"0\n")
 }

@@ -111,7 +111,11 @@ pub fn trace(scene: &Scene, path: &Path) -> Trace {
 /// to have another mount inside it, or to be one although it is not served.
 pub fn trace_among(scene: &Scene, mounts: &[Mount], path: &Path) -> Trace {
     let mut walker = Walker::thorough(scene, mounts);
-    let end =
-        walker.open(path).and_then(|program| launch::launch(&mut walker, program, Text::new(path)));
+    let end = walker.open(path).and_then(|program| {
+        if host::walks_twice() {
+            walker.approach(path);
+        }
+        launch::launch(&mut walker, program, Text::new(path))
+    });
     walker.conclude(end)
 }

@@ -71,6 +71,11 @@ impl<'a> Walker<'a> {
         opened
     }
 
+    /// Goes to the last name of `path`, and does not follow it.
+    pub fn approach(&mut self, path: &Path) {
+        _ = self.resolve(&path.with_file_name("."));
+    }
+
     /// Opens an interpreter or a loader.
     pub fn open_needed(&mut self, role: &Role, name: &Text) -> Result<Opened<'a>> {
         self.note(name.as_path(), || Finding::Needed(role.clone()));
