@@ -5,6 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::Path;
 
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PatternError {
     #[error("it names no file")]
@@ -39,7 +41,7 @@ impl Pattern {
             glob.split('/').filter(|part| !matches!(*part, "" | ".")).map(|part| match part {
                 ".." => Err(PatternError::Parent),
                 _ if part.contains("**") => Err(PatternError::Recursive),
-                _ if part.contains(['*', '?', '[']) => glob::Pattern::new(part)
+                _ if part.contains(WILDCARDS) => glob::Pattern::new(part)
                     .map(Component::Wildcard)
                     .map_err(|error| PatternError::Glob(error.msg)),
                 _ => Ok(Component::Literal(part.to_owned())),
@@ -73,11 +75,13 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// A tree of patterns, so that the cost of a match does not grow with the number of literal paths.
+/// A tree of patterns, so that a name is compared only with those that begin as it does.
 #[derive(Debug, Default)]
 pub struct Index {
     literals: HashMap<OsString, Index>,
-    wildcards: HashMap<glob::Pattern, Index>,
+    /// By what comes before the first wildcard, and the length of the longest such beginning.
+    wildcards: HashMap<String, HashMap<glob::Pattern, Index>>,
+    longest_stem: usize,
     /// The grants with a pattern that ends here, and those with one that goes on below.
     ending: Vec<usize>,
     continuing: Vec<usize>,
@@ -90,7 +94,11 @@ impl Index {
             level.continuing.push(grant);
             level = match component {
                 Component::Literal(name) => level.literals.entry(name.into()).or_default(),
-                Component::Wildcard(glob) => level.wildcards.entry(glob.clone()).or_default(),
+                Component::Wildcard(glob) => {
+                    let stem = glob.as_str().split(WILDCARDS).next().unwrap_or_default();
+                    level.longest_stem = level.longest_stem.max(stem.len());
+                    level.wildcards.entry(stem.into()).or_default().entry(glob.clone()).or_default()
+                }
             };
         }
         level.ending.push(grant);
@@ -115,14 +123,14 @@ impl Index {
         grants
     }
 
-    fn below<'a>(&'a self, name: &OsStr) -> impl Iterator<Item = &'a Self> {
+    fn below(&self, name: &OsStr) -> Vec<&Self> {
         let text = name.to_string_lossy();
-        // Checked here, since the glob crate would let `*.x` match `.x`.
-        let matches = move |glob: &glob::Pattern| {
-            (!text.starts_with('.') || glob.as_str().starts_with('.')) && glob.matches(&text)
-        };
-        let wildcards = self.wildcards.iter().filter(move |(glob, _)| matches(glob));
-        self.literals.get(name).into_iter().chain(wildcards.map(|(_, level)| level))
+        // No wildcard matches a leading dot. The glob crate would let `*.x` match `.x`.
+        let shortest_stem = usize::from(text.starts_with('.'));
+        let stems = (shortest_stem..=self.longest_stem).filter_map(|length| text.get(..length));
+        let candidates = stems.filter_map(|stem| self.wildcards.get(stem)).flatten();
+        let matching = candidates.filter(|(glob, _)| glob.matches(&text)).map(|(_, level)| level);
+        matching.chain(self.literals.get(name)).collect()
     }
 }
 
@@ -145,6 +153,7 @@ mod tests {
         assert!(matches("*/*", "nodeagent~uds/uds"));
         assert!(matches("./a/[bc]?/", "a/cd"));
         assert!(matches("a/.*", "a/.uds"));
+        assert!(matches("é~*", "é~") && !matches("é~*", "é"));
         for (glob, path) in [
             ("*/*", "a"),
             ("*/*", "a/b/c"),
