@@ -1,7 +1,7 @@
 //! `execfs unmount`
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::options::WhichMount;
 use super::output;
@@ -9,6 +9,7 @@ use crate::daemon::registry::{self, Entry};
 use crate::daemon::{self, control, unmount};
 use crate::host::holders::{self, Hold, Subject};
 use crate::model::{Result, Text};
+use crate::sys::child::wait_until;
 use crate::sys::mountinfo;
 
 /// How long an idle daemon may take to flush its log and exit.
@@ -43,17 +44,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut holders =
         holders::find(Subject { source: &entry.source, mountpoint: &entry.mountpoint, live })?;
     holders.retain(|holder| holder.hold != Hold::Bypassing);
-    let deadline = Instant::now() + EXIT_TIME;
-    while holders.is_empty() && is_served() && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let lingers = is_served();
+    let lingers =
+        if holders.is_empty() { !wait_until(EXIT_TIME, || !is_served()) } else { is_served() };
     if !lingers {
-        let _lock = registry::lock()?;
-        registry::all()
-            .iter()
-            .filter(|&other| *other == entry && !other.is_mounted())
-            .for_each(Entry::remove);
+        unmount::forget(&entry)?;
     }
 
     output::print(|out| {

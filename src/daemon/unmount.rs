@@ -1,6 +1,7 @@
 //! Taking a mount away, from inside its daemon or from outside.
 
-use super::registry::Entry;
+use super::control;
+use super::registry::{self, Entry};
 use crate::model::{Context, Device, Result, Text};
 use crate::sys::mount;
 
@@ -10,6 +11,17 @@ pub fn uncover(entry: &Entry) -> Result<()> {
     while entry.is_mounted() {
         mount::detach(&entry.mountpoint)
             .cannot(format_args!("unmount {}", Text::new(&entry.mountpoint)))?;
+    }
+    Ok(())
+}
+
+/// Removes the record that a dead daemon has left, once the mount point no longer leads there.
+pub fn forget(entry: &Entry) -> Result<()> {
+    let _lock = registry::lock()?;
+    // The device number, and so the record, may have gone to a new mount meanwhile.
+    let is_recorded = registry::all().contains(entry);
+    if is_recorded && !entry.is_mounted() && !control::is_listening(entry.device) {
+        entry.remove();
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::seal::{File, Found};
 use super::site::{Site, TRANSIENT_UNIT, UNIT};
 use super::step::Step;
 use super::{Report, entry_of, subject, systemctl, unit};
-use crate::daemon::{control, registry};
+use crate::daemon::{registry, unmount};
 use crate::host::health::{self, Health};
 use crate::host::holders::{self, Hold};
 use crate::inspect;
@@ -95,10 +95,7 @@ fn wind_down(
         }
         if !site.dry_run {
             // A daemon that was given up on has left its record behind.
-            let _lock = registry::lock()?;
-            entry_of(name)
-                .filter(|entry| !control::is_listening(entry.device))
-                .inspect(|entry| entry.remove());
+            entry_of(name).iter().try_for_each(unmount::forget)?;
         }
     }
     Ok(())
