@@ -28,8 +28,12 @@ pub fn exit_status(pidfd: impl AsFd) -> nix::Result<Option<ExitStatus>> {
 
 /// Whether [`exit_status`] can ever have an answer. There is no way to ask without a dead process.
 pub fn reports_exit() -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers =
-        release.split(|c: char| !c.is_ascii_digit()).map_while(|digits| digits.parse::<u32>().ok());
-    (numbers.next(), numbers.next()) >= (Some(6), Some(15))
+    kernel_release() >= Some((6, 15))
+}
+
+/// The first two numbers of `uname -r`.
+pub fn kernel_release() -> Option<(u32, u32)> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }

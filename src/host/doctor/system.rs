@@ -6,13 +6,14 @@ use std::os::unix::fs::FileTypeExt;
 use super::Checklist;
 use super::finding::{Code, Finding, Remedy};
 use crate::host::health::FEATURES;
+use crate::sys::pidfd::kernel_release;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 
 /// What keeps execfs from running is a fault only on a host where it `is_needed`.
 pub fn check(is_needed: bool, list: &mut Checklist) {
     list.check(fuse().map(|it| it.harmless_if(!is_needed)), "/dev/fuse is there".into());
-    if let Some(version @ (major, minor)) = kernel() {
+    if let Some(version @ (major, minor)) = kernel_release() {
         let finding = old_kernel(version).map(|it| it.harmless_if(!is_needed));
         list.check(finding, format!("Linux {major}.{minor} has every feature that execfs uses"));
     }
@@ -27,12 +28,6 @@ fn fuse() -> Option<Finding> {
         Finding::fault(Code::NoFuse, "There is no FUSE device, so execfs cannot mount.", remedy)
             .at("/dev/fuse")
     })
-}
-
-fn kernel() -> Option<(u32, u32)> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 fn old_kernel(version: (u32, u32)) -> Option<Finding> {
