@@ -5,5 +5,6 @@ pub mod doctor;
 pub mod health;
 pub mod holders;
 pub mod install;
+mod mount_table;
 pub mod platform;
 pub mod standpoint;

@@ -23,6 +23,8 @@ pub struct Mount {
     pub point: PathBuf,
     pub read_only: bool,
     pub noexec: bool,
+    /// It receives the mounts and unmounts that are made elsewhere.
+    pub follows_others: bool,
     pub fs_type: String,
     /// For execfs, the real directory.
     pub source: PathBuf,
@@ -40,7 +42,9 @@ impl Mount {
         let (major, minor) = word()?.split_once(':')?;
         let device = Device { major: major.parse().ok()?, minor: minor.parse().ok()? };
         let (root, point, options) = (fields.next()?, fields.next()?, fields.next()?);
-        let mut fields = fields.skip_while(|&field| field != b"-").skip(1);
+        let tags = fields.by_ref().take_while(|&field| field != b"-");
+        let peers = tags.filter(|tag| tag.starts_with(b"master:") || tag.starts_with(b"shared:"));
+        let follows_others = peers.count() > 0;
         let (fs_type, source, super_options) = (fields.next()?, fields.next()?, fields.next()?);
         let has = |options: &[u8], name: &[u8]| {
             options.split(|&byte| byte == b',').any(|option| option == name)
@@ -53,6 +57,7 @@ impl Mount {
             point: unescape(point),
             read_only: has(options, b"ro") || has(super_options, b"ro"),
             noexec: has(options, b"noexec"),
+            follows_others,
             fs_type: String::from_utf8_lossy(fs_type).into_owned(),
             source: unescape(source),
         })
@@ -69,14 +74,30 @@ pub fn own() -> io::Result<Vec<Mount>> {
     Ok(parse(&std::fs::read("/proc/self/mountinfo")?))
 }
 
-/// What is mounted at exactly `point` in our own namespace, and is not covered there.
+/// The mounts that a walk to `path` crosses, in order. Symlinks are not followed.
+pub fn crossed<'a>(mounts: &'a [Mount], path: &Path) -> Vec<&'a Mount> {
+    let is_top = |mount: &Mount| {
+        !mounts.iter().any(|other| other.id == mount.parent && other.id != mount.id)
+    };
+    // A walk starts at the process's root, and so beneath whatever has been mounted over that.
+    let is_on_the_way = |mount: &&Mount| {
+        path.starts_with(&mount.point) && (mount.point != Path::new("/") || is_top(mount))
+    };
+    let mut ahead: Vec<_> = mounts.iter().filter(is_on_the_way).collect();
+    ahead.sort_by_key(|mount| mount.point.as_os_str().len());
+    let mut crossed: Vec<&Mount> = Vec::new();
+    while let Some(next) = ahead.iter().position(|mount| match crossed.last() {
+        Some(last) => mount.parent == last.id,
+        None => is_top(mount),
+    }) {
+        crossed.push(ahead.remove(next));
+    }
+    crossed
+}
+
+/// What is mounted at exactly `point` in our own namespace, and is not covered.
 pub fn on_top_at(point: &Path) -> Option<Mount> {
-    let mut stack = own().ok()?;
-    stack.retain(|mount| mount.point == point);
-    stack
-        .iter()
-        .rfind(|mount| !stack.iter().any(|above| above.parent == mount.id && above.id != mount.id))
-        .cloned()
+    crossed(&own().ok()?, point).pop().filter(|mount| mount.point == point).cloned()
 }
 
 fn unescape(mut field: &[u8]) -> PathBuf {
@@ -104,6 +125,6 @@ mod tests {
         let [mount] = &mounts[..] else { panic!("{mounts:?}") };
         assert_eq!((mount.point.to_str(), mount.source.to_str()), (Some("/a b"), Some("/s\\")));
         assert_eq!(mount.device, Device { major: 0, minor: 57 });
-        assert!(mount.is_execfs() && mount.read_only && mount.noexec);
+        assert!(mount.is_execfs() && mount.read_only && mount.noexec && mount.follows_others);
     }
 }

@@ -14,7 +14,8 @@ suite! {
         force_cuts_a_holder_off, unmount_works_on_a_dead_or_frozen_mount, a_dead_mount_is_cleared,
         bad_input_leaves_nothing_mounted, only_root_can_mount, a_missing_device_is_named,
         a_second_mount_is_refused, create_makes_the_directories, the_mount_has_safe_options,
-        the_control_socket_is_for_root;
+        the_control_socket_is_for_root, a_mount_that_is_hidden_from_above_is_not_in_the_way,
+        a_mount_over_the_root_hides_nothing;
 }
 
 fn an_unknown_command_is_bad_usage() {
@@ -147,6 +148,24 @@ fn a_second_mount_is_refused() {
             .exits(1)
             .says("already mounted by execfs");
     }
+    mount.stop();
+    assert!(nothing_is_mounted());
+}
+
+fn a_mount_that_is_hidden_from_above_is_not_in_the_way() {
+    let _hidden = Mount::start("above/source", "above/source", &[]);
+    sh("mount -t tmpfs tmpfs above");
+    put(scratch("above/source").join(DRIVER), 0o550, SCRIPT);
+    let mount = Mount::start("above/source", "above/source", &[]);
+    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+}
+
+fn a_mount_over_the_root_hides_nothing() {
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    let mount = Mount::in_place(&[]);
+    sh("mount -t tmpfs tmpfs /");
+    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
+    execfs(&["status"]).exits(0);
     mount.stop();
     assert!(nothing_is_mounted());
 }

@@ -18,8 +18,8 @@ pub use claim::Role;
 pub use root::Root;
 
 use super::health::{self, Checkup, Health};
-use super::holders::table::{is_orphan, rebase, source_of};
-use super::holders::{self, Hold, Place, Table};
+use super::holders::{self, Hold};
+use super::mount_table::{Place, Table, is_orphan, rebase, source_of};
 use crate::daemon::registry;
 use crate::inspect::Process;
 use crate::model::{Context, Credentials, Device, Error, Pid, Result, Text, Uid};

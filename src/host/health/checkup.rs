@@ -7,7 +7,7 @@ use super::{Expected, Health, check, expected};
 use crate::daemon::control::{self, Status};
 use crate::daemon::registry::{self, Entry};
 use crate::daemon::state::State;
-use crate::host::holders::Table;
+use crate::host::mount_table::Table;
 use crate::model::{Device, Result, Text, Uid};
 use crate::policy::config::{Config, DEFAULT_NAME, default_log};
 

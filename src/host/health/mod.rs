@@ -14,7 +14,7 @@ use nix::errno::Errno;
 pub use checkup::{Checkup, survey};
 pub use feature::{FEATURES, Feature};
 
-use super::holders::Table;
+use super::mount_table::Table;
 use crate::daemon::registry;
 use crate::model::{Context, Device, Result, Text};
 use crate::sys::confine;

@@ -4,7 +4,6 @@
 //! whatever is mounted or unmounted on the host afterwards, and only a restart changes that.
 
 mod restart;
-pub mod table;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,8 +12,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 pub use restart::{restart_command, service};
-pub use table::{Place, Table};
 
+use super::mount_table::{Place, Table};
 use crate::daemon::{control, registry};
 use crate::inspect::Process;
 use crate::model::{Device, Pid, Result, Text};
@@ -142,7 +141,7 @@ impl<'a> Search<'a> {
         let is_inherited = |path: &Path| path == self.subject.mountpoint;
         let is_sandboxed = |path: &Path| {
             is_inherited(path)
-                && table.mount_beneath(path).is_some_and(|mount| table.follows_others(mount))
+                && table.mount_beneath(path).is_some_and(|mount| mount.follows_others)
                 && process.container().id.is_none()
         };
         let holds = table.mounts.iter().filter_map(|mount| self.hold_through(mount, table));

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::finding::Finding;
 use crate::host::consumer::Consumer;
-use crate::host::holders::table::rebase;
+use crate::host::mount_table::rebase;
 use crate::inspect::Process;
 use crate::model::{Context, Result, Text};
 use crate::sys::confine::{self, Limits, Privileges, Quarters};

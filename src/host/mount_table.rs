@@ -1,12 +1,11 @@
 //! Paths from one mount namespace to another, by mountinfo alone. Symlinks are not followed.
 
-use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::inspect::Process;
 use crate::model::{Context, Device, Result};
-use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount};
+use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount, crossed};
 
 /// A directory by a name that is the same in every namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,55 +31,25 @@ impl Place {
 #[derive(Debug)]
 pub struct Table {
     pub mounts: Vec<Mount>,
-    /// The ids of those that receive mounts and unmounts made elsewhere.
-    followers: HashSet<u32>,
 }
 
 impl Table {
     pub fn own() -> Result<Self> {
-        Ok(Self::parse(&std::fs::read("/proc/self/mountinfo").cannot("read the list of mounts")?))
+        Ok(Self { mounts: mountinfo::own().cannot("read the list of mounts")? })
     }
 
     pub fn of(process: &Process) -> std::io::Result<Self> {
-        Ok(Self::parse(&process.read("mountinfo")?))
-    }
-
-    fn parse(text: &[u8]) -> Self {
-        let follower = |line: &str| {
-            let mut tags = line.split(' ').skip(6).take_while(|&field| field != "-");
-            tags.find(|tag| tag.starts_with("master:") || tag.starts_with("shared:"))?;
-            line.split(' ').next()?.parse().ok()
-        };
-        let followers = String::from_utf8_lossy(text).lines().filter_map(follower).collect();
-        Self { mounts: mountinfo::parse(text), followers }
-    }
-
-    /// The mounts that a walk to `path` crosses, in order.
-    pub fn crossed(&self, path: &Path) -> Vec<&Mount> {
-        let mut ahead: Vec<_> =
-            self.mounts.iter().filter(|mount| path.starts_with(&mount.point)).collect();
-        ahead.sort_by_key(|mount| mount.point.as_os_str().len());
-        let is_top = |mount: &Mount| {
-            !self.mounts.iter().any(|other| other.id == mount.parent && other.id != mount.id)
-        };
-        let mut crossed: Vec<&Mount> = Vec::new();
-        while let Some(next) = ahead.iter().position(|mount| match crossed.last() {
-            Some(last) => mount.parent == last.id,
-            None => is_top(mount),
-        }) {
-            crossed.push(ahead.remove(next));
-        }
-        crossed
+        Ok(Self { mounts: process.mounts()? })
     }
 
     /// The mount that `path` is on.
     pub fn mount_at(&self, path: &Path) -> Option<&Mount> {
-        self.crossed(path).pop()
+        crossed(&self.mounts, path).pop()
     }
 
     /// The mount that `path` would be on without execfs.
     pub fn mount_beneath(&self, path: &Path) -> Option<&Mount> {
-        self.crossed(path).into_iter().take_while(|mount| !mount.is_execfs()).last()
+        crossed(&self.mounts, path).into_iter().take_while(|mount| !mount.is_execfs()).last()
     }
 
     /// The directory at `path`, or the one that execfs covers there.
@@ -94,10 +63,6 @@ impl Table {
         widest_first.sort_by_key(|mount| mount.root.as_os_str().len());
         let mut paths = widest_first.into_iter().filter_map(|mount| place.path_on(mount));
         paths.find(|path| self.place_beneath(path).as_ref() == Some(place))
-    }
-
-    pub fn follows_others(&self, mount: &Mount) -> bool {
-        self.followers.contains(&mount.id)
     }
 }
 
@@ -120,6 +85,10 @@ pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
 mod tests {
     use super::*;
 
+    fn table(text: &[u8]) -> Table {
+        Table { mounts: mountinfo::parse(text) }
+    }
+
     const HOST: &[u8] = b"\
 20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
 21 20 0:30 / /var/lib/hidden rw - tmpfs tmpfs rw
@@ -129,17 +98,17 @@ mod tests {
 
     #[test]
     fn a_covered_mount_is_not_reached() {
-        let host = Table::parse(HOST);
+        let host = table(HOST);
         let id = |path| host.mount_at(Path::new(path)).map(|mount| mount.id);
         assert_eq!(id("/var/lib/hidden/x"), Some(22));
         assert_eq!(id("/var/plugins/x"), Some(23));
         assert_eq!(id("/variable"), Some(20));
-        assert_eq!(host.followers, HashSet::from([20]));
+        assert!(host.mounts.iter().all(|mount| mount.follows_others == (mount.id == 20)));
     }
 
     #[test]
     fn maps_a_containers_path_to_the_hosts() {
-        let container = Table::parse(
+        let container = table(
             b"\
 90 80 0:70 / / rw - overlay overlay rw
 91 90 8:2 /@var/plugins /early ro - btrfs /dev/sda2 rw
@@ -147,7 +116,7 @@ mod tests {
 ",
         );
         let on_host =
-            |path| Table::parse(HOST).path_to(&container.place_beneath(Path::new(path)).unwrap());
+            |path| table(HOST).path_to(&container.place_beneath(Path::new(path)).unwrap());
         assert_eq!(on_host("/early/a~b"), Some("/var/plugins/a~b".into()));
         assert_eq!(on_host("/usr"), None);
         let late = Path::new("/late/b");
