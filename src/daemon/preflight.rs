@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use nix::errno::Errno;
 
 use super::{control, registry};
 use crate::model::{Context, Error, FileKind, Result, Text, reason};
 use crate::policy::config::{Config, Flags};
-use crate::sys::{confine, file, mount, mountinfo};
+use crate::sys::mount::health::{self, Health};
+use crate::sys::{file, mount, mountinfo};
 
 /// The directories of a mount, with no symlink in their paths.
 pub struct Places {
@@ -103,43 +103,28 @@ fn resolve(path: &Path) -> PathBuf {
     }
 }
 
-/// Removes a dead execfs mount from `path`, and refuses a live one, or a dead one of another's.
+/// Removes a dead execfs mount from `path`, and refuses a live one, or a broken one of another's.
 fn clear(path: &Path) -> Result<()> {
     let name = Text::new(path);
     while let Some(mount) =
         mountinfo::on_top_at(path).filter(|mount| mount.fs_type.starts_with("fuse"))
     {
-        let is_dead = || {
-            nix::sys::statfs::statfs(path)
-                .is_err_and(|errno| matches!(errno, Errno::ENOTCONN | Errno::ECONNABORTED))
-        };
-        let is_served = mount.is_execfs() && control::is_listening(mount.device);
-        let is_dead = if is_served {
-            Some(false)
-        } else {
-            confine::within(Duration::from_secs(3), is_dead).cannot(format_args!("check {name}"))?
-        };
-        match (mount.is_execfs(), is_dead) {
-            (true, Some(true)) => {
-                tracing::warn!("clearing the dead mount that an earlier daemon left at {name}");
-                mount::detach(path).cannot(format_args!("unmount {name}"))?;
-            }
-            (true, _) => {
-                let step = format!(
-                    "see `execfs status {0}`, or end it with `execfs unmount {0}`",
-                    name.shell()
-                );
-                return Err(
-                    Error::failed(format!("{name} is already mounted by execfs")).next(step)
-                );
-            }
-            (false, Some(false)) => break,
-            (false, _) => {
-                let message =
-                    format!("a dead {} mount is in the way at {name}", Text::new(&mount.fs_type));
-                return Err(Error::failed(message).next(format!("umount --lazy {}", name.shell())));
-            }
+        if !mount.is_execfs() {
+            // Any other error is an answer too.
+            let Ok(health @ (Health::Stalled | Health::Dead)) = health::ask(path) else { break };
+            let kind = Text::new(&mount.fs_type);
+            return Err(Error::failed(format!("a {health} {kind} mount is in the way at {name}"))
+                .next(format!("umount --lazy {}", name.shell())));
         }
+        if control::is_listening(mount.device) || health::ask(path)? != Health::Dead {
+            let step = format!(
+                "see `execfs status {0}`, or end it with `execfs unmount {0}`",
+                name.shell()
+            );
+            return Err(Error::failed(format!("{name} is already mounted by execfs")).next(step));
+        }
+        tracing::warn!("clearing the dead mount that an earlier daemon left at {name}");
+        mount::detach(path).cannot(format_args!("unmount {name}"))?;
     }
     Ok(())
 }

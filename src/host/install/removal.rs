@@ -9,11 +9,11 @@ use super::site::{Site, TRANSIENT_UNIT, UNIT};
 use super::step::Step;
 use super::{Report, entry_of, subject, systemctl, unit};
 use crate::daemon::{registry, unmount};
-use crate::host::health::{self, Health};
 use crate::host::holders::{self, Hold};
 use crate::inspect;
 use crate::model::{Error, Result, Text};
 use crate::sys::child::wait_until;
+use crate::sys::mount::health::{self, Health};
 
 /// How long a daemon gets to find that nothing holds its mount, and to end.
 const PATIENCE: Duration = Duration::from_secs(5);

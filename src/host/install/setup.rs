@@ -11,13 +11,13 @@ use super::site::{PACKAGED_UNITS, Site, TRANSIENT_UNIT, UNIT};
 use super::step::{self, Step};
 use super::{Report, binary, entry_of, subject, systemctl, unit};
 use crate::daemon::{control, registry};
-use crate::host::health::{self, Health};
 use crate::host::holders::{self, Hold, Subject};
 use crate::host::platform;
 use crate::inspect::{self, Process};
 use crate::model::{Error, FileKind, Pid, Result, Text, reason};
 use crate::policy::config::{Config, Flags};
 use crate::sys::file;
+use crate::sys::mount::health::{self, Health};
 
 struct Plan<'a> {
     site: &'a Site,

@@ -1,4 +1,6 @@
-//! Making and removing mounts.
+//! Making, checking and removing mounts.
+
+pub mod health;
 
 use std::ffi::{CStr, CString};
 use std::io::Write;

@@ -1,0 +1,66 @@
+//! Whether a mount works, judged from outside as its callers would find it.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use crate::model::{Context, Device, Result, Text};
+use crate::sys::{confine, mountinfo};
+
+/// Far longer than a takeover, and short enough for a health check.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    /// A request went through the kernel to the daemon, and was answered.
+    Serving,
+    /// Callers wait: the daemon is frozen, or has died while systemd keeps the connection.
+    Stalled,
+    /// The connection has ended. Callers get "Transport endpoint is not connected".
+    Dead,
+    /// The mount point no longer leads to the mount. Containers may still hold it.
+    Unmounted,
+}
+
+impl Health {
+    pub const ALL: [Self; 4] = [Self::Serving, Self::Stalled, Self::Dead, Self::Unmounted];
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Serving => "serving",
+            Self::Stalled => "stalled",
+            Self::Dead => "dead",
+            Self::Unmounted => "unmounted",
+        })
+    }
+}
+
+/// The health of the mount with `device` at `mountpoint`, which has no symlink in it. It takes
+/// three seconds if the mount is stalled, and a moment otherwise.
+///
+/// This forks, so call it while the process has one thread. It does not need root.
+pub fn check(mountpoint: &Path, device: Device) -> Result<Health> {
+    if mountinfo::on_top_at(mountpoint).is_none_or(|mount| mount.device != device) {
+        return Ok(Health::Unmounted);
+    }
+    ask(mountpoint)
+}
+
+/// The health of whatever `path` leads to, which is never [`Health::Unmounted`].
+pub fn ask(path: &Path) -> Result<Health> {
+    // The kernel caches no answer to statfs.
+    let failure = || nix::sys::statfs::statfs(path).err().map(|errno| errno as i32);
+    let action = format!("check the mount at {}", Text::new(path));
+    let answer = confine::within(PATIENCE, failure).cannot(&action)?;
+    match answer.map(|failure| failure.map(Errno::from_raw)) {
+        None => Ok(Health::Stalled),
+        Some(None) => Ok(Health::Serving),
+        Some(Some(Errno::ENOTCONN | Errno::ECONNABORTED)) => Ok(Health::Dead),
+        Some(Some(errno)) => Err(errno).cannot(action),
+    }
+}
