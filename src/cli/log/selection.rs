@@ -57,7 +57,7 @@ impl Selection {
         let mounts = registry::all().into_iter().filter(|mount| self.may_mean(mount));
         let mut logs: BTreeSet<_> = mounts.map(|mount| mount.log).collect();
         if logs.is_empty() {
-            logs = installed_logs(dir.as_deref())?;
+            logs = installed_logs(dir.as_deref());
         }
         if logs.len() > 1 {
             let logs: Vec<_> = logs.iter().map(|log| Text::new(log).shell()).collect();
@@ -82,15 +82,15 @@ impl Selection {
     }
 }
 
-fn installed_logs(dir: Option<&Path>) -> Result<BTreeSet<PathBuf>> {
-    let site = Site::new(None, true)?;
+fn installed_logs(dir: Option<&Path>) -> BTreeSet<PathBuf> {
+    let site = Site::HOST;
     let log = |name: String| {
         let settings = config::review(&site.config(&name)).map_err(output::warn).ok()?.settings;
         let is_meant = dir.is_none_or(|dir| settings.is_for(dir));
         // The unit names its mount after the file, whatever that says.
         is_meant.then(|| settings.log.unwrap_or_else(|| default_log(&name)))
     };
-    Ok(site.configured().into_iter().filter_map(log).collect())
+    site.configured().into_iter().filter_map(log).collect()
 }
 
 fn time(text: &str) -> Result<Timestamp, &'static str> {

@@ -6,6 +6,7 @@ use super::finding::{Remedy, word};
 use crate::host::consumer::Consumer;
 use crate::host::health::{Checkup, Health};
 use crate::host::holders::Hold;
+use crate::host::install::Site;
 use crate::model::Text;
 use crate::policy::{Access, Grant, Pattern, config};
 
@@ -44,9 +45,9 @@ fn install(consumer: &Consumer, directory: &Path, others: usize) -> Remedy {
     if others > 0 {
         options += &format!(" --name plugins{}", others + 1);
     }
-    let serve = match sd_notify::booted() {
-        Ok(true) => format!("execfs install {options}"),
-        _ => format!("execfs mount {options} &"),
+    let serve = match Site::HOST.has_systemd() {
+        true => format!("execfs install {options}"),
+        false => format!("execfs mount {options} &"),
     };
     let advice = match consumer.label.pid {
         Some(_) => "Serve the directory with a grant, and restart the consumer once.",

@@ -1,7 +1,6 @@
 //! The execfs mounts: their health, their daemons and their units.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 use std::time::Duration;
 
 use super::finding::{Code, Finding, Remedy, word};
@@ -9,6 +8,7 @@ use super::{Checklist, cure, writable};
 use crate::host::consumer::Consumer;
 use crate::host::health::{Checkup, Health};
 use crate::host::holders;
+use crate::host::install::{Site, systemctl};
 use crate::host::platform::Platform;
 use crate::inspect::Process;
 use crate::model::{Result, Text};
@@ -51,7 +51,7 @@ pub fn check(
             let passed = format!("{unit} is enabled, and starts before the consumers");
             list.check(late(unit, consumers, platform).map(|it| it.at(&mount.mountpoint)), passed);
         }
-        None if sd_notify::booted().unwrap_or(false) => list.findings.push(no_unit(mount)),
+        None if Site::HOST.has_systemd() => list.findings.push(no_unit(mount)),
         None => {}
     }
     Ok(())
@@ -109,11 +109,7 @@ fn no_unit(mount: &Checkup) -> Finding {
 
 /// Whether a service that starts a consumer could start before `unit`.
 fn late(unit: &str, consumers: &[Consumer], platform: Option<&Platform>) -> Option<Finding> {
-    let show = || {
-        let mut command = Command::new("systemctl");
-        let shown = command.args(["show", "--property=Before", "--value", unit]).output().ok()?;
-        shown.status.success().then(|| String::from_utf8_lossy(&shown.stdout).into_owned())
-    };
+    let show = || systemctl::run(&["show", "--property=Before", "--value", unit]).ok();
     let before = confine::within(PATIENCE, show).ok()???;
 
     // A container's cgroup may be below its runtime's, which is not what starts it.

@@ -1,15 +1,18 @@
 //! Every mount that is on this host, or should be.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Expected, Health, check, expected};
+use super::resolve;
 use crate::daemon::control::{self, Status};
 use crate::daemon::registry::{self, Entry};
 use crate::daemon::state::State;
+use crate::host::install::{self, Site};
 use crate::host::mount_table::Table;
 use crate::model::{Device, Result, Text, Uid};
 use crate::policy::config::{Config, DEFAULT_NAME, default_log};
+use crate::sys::mount::health::{Health, check};
 
 /// One mount, and how it is.
 pub struct Checkup {
@@ -48,7 +51,7 @@ pub fn survey(dir: Option<&Path>) -> Result<Vec<Checkup>> {
             mountpoint: mountpoint.clone(),
             device,
             entry: entries.iter().find(|entry| Some(entry.device) == device).cloned(),
-            unit: units.iter().find(|unit| unit.mountpoint == *mountpoint).map(Expected::unit),
+            unit: units.iter().find(|it| it.mountpoint == *mountpoint).map(|it| it.unit.clone()),
             health,
             daemon: device.filter(|_| may_answer).map(control::status),
         })
@@ -58,6 +61,25 @@ pub fn survey(dir: Option<&Path>) -> Result<Vec<Checkup>> {
     checkups.sort_by_key(|checkup| (checkup.mountpoint.clone(), checkup.health));
     checkups.dedup_by(|a, b| a.mountpoint == b.mountpoint);
     Ok(checkups)
+}
+
+/// A mount that should be there: its unit is enabled, whether or not it runs.
+struct Expected {
+    unit: String,
+    source: PathBuf,
+    mountpoint: PathBuf,
+}
+
+fn expected() -> Vec<Expected> {
+    let read = |name: String| {
+        // As plain TOML, so that a fault in its grants does not hide the mount.
+        let file: toml::Table = fs::read_to_string(Site::HOST.config(&name)).ok()?.parse().ok()?;
+        let path = |key| Some(resolve(file.get(key)?.as_str()?.as_ref()));
+        let source = path("source")?;
+        let mountpoint = path("mountpoint").unwrap_or(source.clone());
+        Some(Expected { unit: install::instance(&name), source, mountpoint })
+    };
+    Site::HOST.enabled().into_iter().filter_map(read).collect()
 }
 
 impl Checkup {

@@ -9,7 +9,7 @@ mod seal;
 mod setup;
 mod site;
 mod step;
-mod systemctl;
+pub mod systemctl;
 mod unit;
 
 use serde::Serialize;
@@ -18,6 +18,7 @@ pub use removal::{Request, uninstall};
 pub use setup::install;
 pub use site::Site;
 pub use step::Step;
+pub use unit::instance;
 
 use super::holders::{Holder, Subject};
 use crate::daemon::control;
@@ -50,7 +51,7 @@ impl Report {
 
 /// The mount that the instance `name` has made.
 fn entry_of(name: &str) -> Option<Entry> {
-    let file = std::path::Path::new(site::CONFIG_DIR).join(format!("{name}.toml"));
+    let file = Site::HOST.config(name);
     let ours =
         registry::all().into_iter().filter(|entry| entry.config_file.as_ref() == Some(&file));
     // A crash may have left the record of an earlier mount point.

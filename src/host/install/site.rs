@@ -5,9 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::unit;
+use crate::daemon::require_root;
 use crate::model::{Error, Result, Text};
 
-pub const CONFIG_DIR: &str = "/etc/execfs";
+const CONFIG_DIR: &str = "/etc/execfs";
 const UNIT_DIR: &str = "/etc/systemd/system";
 pub const UNIT: &str = "/etc/systemd/system/execfs@.service";
 /// Where the unit of an uninstalled daemon stays until the next boot.
@@ -22,6 +23,9 @@ pub struct Site {
 }
 
 impl Site {
+    /// This host, only to be looked at.
+    pub const HOST: Self = Self { image: None, dry_run: true };
+
     pub fn new(image: Option<&Path>, dry_run: bool) -> Result<Self> {
         let resolve = |root: &Path| {
             fs::canonicalize(root).ok().filter(|root| root.is_dir()).ok_or_else(|| {
@@ -31,10 +35,7 @@ impl Site {
         };
         let site = Self { image: image.map(resolve).transpose()?, dry_run };
         if site.is_live() && !dry_run {
-            if !nix::unistd::geteuid().is_root() {
-                return Err(Error::failed("only root may install or remove a service")
-                    .next("run this through sudo"));
-            }
+            require_root("install or remove a service")?;
             if !site.has_systemd() {
                 return Err(Error::failed("systemd is not running on this host").next(
                     "have your own supervisor run `execfs mount`, or use --root for an image",
