@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Context, Device, Error, Result, Text};
-use crate::sys::mountinfo;
+use crate::sys::{file, mountinfo};
 
 pub const RUN_DIR: &str = "/run/execfs";
 
@@ -106,11 +106,13 @@ pub fn pick(dir: Option<&Path>) -> Result<Entry> {
         return Err(Error::usage("there is more than one execfs mount")
             .next(format!("name one of {}", points.join(", "))));
     }
+    let step = "start one with `execfs install DIR` or `execfs mount DIR`";
+    entries.pop().ok_or_else(|| no_mount(dir).next(step))
+}
+
+pub fn no_mount(dir: Option<&Path>) -> Error {
     let place = dir.map_or("on this host".into(), |dir| format!("for {}", Text::new(dir)));
-    entries.pop().ok_or_else(|| {
-        Error::failed(format!("there is no execfs mount {place}"))
-            .next("start one with `execfs install DIR` or `execfs mount DIR`")
-    })
+    Error::failed(format!("there is no execfs mount {place}"))
 }
 
 /// The mount with this name, which a unit knows better than its directory.
@@ -137,8 +139,6 @@ pub fn pick_named(name: &str) -> Result<Entry> {
 
 /// `dir` as mountinfo would spell it, without asking a filesystem that is mounted there.
 pub fn resolve(dir: &Path) -> PathBuf {
-    let by_kernel = crate::sys::file::locate(dir)
-        .ok()
-        .and_then(|fd| fs::read_link(crate::sys::file::magic_link(&fd)).ok());
+    let by_kernel = file::locate(dir).ok().and_then(|fd| fs::read_link(file::magic_link(&fd)).ok());
     by_kernel.or_else(|| std::path::absolute(dir).ok()).unwrap_or_else(|| dir.to_owned())
 }

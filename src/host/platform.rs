@@ -20,7 +20,7 @@ const OPENSHIFT: &str = "/etc/kubernetes/kubelet-plugins/volume/exec";
 const GKE: &str = "/home/kubernetes/flexvolume";
 const AKS: &str = "/etc/kubernetes/volumeplugins";
 
-pub const KNOWN_DIRECTORIES: [&str; 6] = [DEFAULT, VOLUMEPLUGINS, K0S, OPENSHIFT, GKE, AKS];
+const KNOWN_DIRECTORIES: [&str; 6] = [DEFAULT, VOLUMEPLUGINS, K0S, OPENSHIFT, GKE, AKS];
 
 /// How to move the plugin directory, as words to follow "set".
 pub const FLAGS: &str = "the kubelet's volumePluginDir (or --volume-plugin-dir) and the controller \

@@ -11,13 +11,21 @@ use serde::de::DeserializeOwned;
 use crate::daemon::remote::Remote;
 use crate::inspect::exec::Scene;
 use crate::inspect::{Process, Served};
-use crate::model::{Credentials, Device};
+use crate::model::{Credentials, Device, Error, Pid, Result};
 use crate::sys::mountinfo::{self, Mount};
 use crate::sys::{confine, file};
 
 /// How long a look may take, on top of the wait for each daemon.
 const PATIENCE: Duration = Duration::from_secs(3);
 const PATIENCE_PER_DAEMON: Duration = Duration::from_secs(2);
+
+/// The process that the operator named with `--pid`.
+pub fn named_process(pid: Pid) -> Result<Process> {
+    Process::open(pid).map_err(|_| {
+        Error::usage(format!("there is no process {pid}"))
+            .next("give its id as this host sees it, not as its container does")
+    })
+}
 
 pub struct Standpoint {
     pub credentials: Credentials,

@@ -3,12 +3,13 @@
 mod prometheus;
 mod text;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
 
 use super::output;
+use crate::daemon::registry;
 use crate::host::consumer::{self, Consumer};
 use crate::host::health::{self, Checkup, FEATURES, Feature, Health};
 use crate::host::holders::Hold;
@@ -65,13 +66,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else {
         output::print(|out| text::write(out, &reports))?;
     }
-    if mounts.is_empty() { Err(no_mount(dir.as_deref())) } else { Ok(output::exit_status(is_up)) }
-}
-
-fn no_mount(dir: Option<&Path>) -> Error {
-    let place = dir.map_or("on this host".into(), |dir| format!("for {}", Text::new(dir)));
-    Error::failed(format!("there is no execfs mount {place}"))
-        .next("run `execfs doctor` to see whether one is needed, and where")
+    if mounts.is_empty() {
+        let step = "run `execfs doctor` to see whether one is needed, and where";
+        return Err(registry::no_mount(dir.as_deref()).next(step));
+    }
+    Ok(output::exit_status(is_up))
 }
 
 impl Report<'_> {

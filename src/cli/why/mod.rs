@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::output;
-use crate::host::standpoint::Standpoint;
-use crate::inspect::{Process, config, exec};
+use crate::host::standpoint::{Standpoint, named_process};
+use crate::inspect::{config, exec};
 use crate::model::{Cause, Context, Credentials, Diagnosis, Error, Gid, Pid, Result, Text, Uid};
 use report::Report;
 
@@ -74,10 +74,7 @@ fn credentials(user: &str, groups: &[String]) -> Result<Credentials> {
 }
 
 fn standpoint_of(pid: Pid) -> Result<Standpoint> {
-    let process = Process::open(pid).map_err(|_| {
-        Error::usage(format!("there is no process {pid}"))
-            .next("give its id as this host sees it, not as its container does")
-    })?;
+    let process = named_process(pid)?;
     let standpoint = Standpoint::of(&process).cannot(format_args!("inspect process {pid}"));
     standpoint.map_err(|error| error.next("run this as root, while the process is running"))
 }

@@ -20,6 +20,7 @@ pub use root::Root;
 use super::health::{self, Checkup, Health};
 use super::holders::{self, Hold};
 use super::mount_table::{Place, Table, is_orphan, rebase, source_of};
+use super::standpoint::named_process;
 use crate::daemon::registry;
 use crate::inspect::Process;
 use crate::model::{Context, Credentials, Device, Error, Pid, Result, Text, Uid};
@@ -100,9 +101,7 @@ pub fn discover() -> Result<Vec<Consumer>> {
 /// wherever it has the host's `directory`.
 pub fn named(pid: Pid, directory: Option<&Path>) -> Result<Vec<Consumer>> {
     let host = Table::own()?;
-    let process = Process::open(pid).map_err(|_| {
-        Error::usage(format!("there is no process {pid}")).next("give its pid as the host sees it")
-    })?;
+    let process = named_process(pid)?;
     let mut claims = claims(&process);
     if claims.is_empty() {
         let flagged = confine::within(PATIENCE, || claim::flagged(&arguments(&process)));
