@@ -89,6 +89,12 @@ pub fn all() -> Vec<Entry> {
     entries
 }
 
+/// The devices of the mounts at other mount points, which may well have the same source.
+pub fn devices_elsewhere(mountpoint: &Path) -> Vec<Device> {
+    let others = all().into_iter().filter(|entry| entry.mountpoint != mountpoint);
+    others.map(|entry| entry.device).collect()
+}
+
 /// The mount that a command's optional DIR picks.
 pub fn pick(dir: Option<&Path>) -> Result<Entry> {
     let mut entries = all();

@@ -19,6 +19,7 @@ suite! {
     fails_for_a_mount_that_was_unmounted_from_outside,
     fails_when_there_is_no_mount,
     covers_every_mount_or_the_one_named,
+    leaves_out_the_consumers_of_another_mount_of_the_source,
     tells_any_user_the_health,
     callers_cannot_add_series;
     [Root, Tool("promtool")] promtool_accepts_the_metrics;
@@ -138,6 +139,16 @@ fn covers_every_mount_or_the_one_named() {
     execfs(&["status"]).exits(1).says("mnt: serving").says("/run/other: dead");
     execfs(&["status", "source"]).exits(0);
     execfs(&["status", "mnt/"]).exits(0);
+}
+
+fn leaves_out_the_consumers_of_another_mount_of_the_source() {
+    let _first = Mount::beside(&[]);
+    let _second = Mount::start_logging(Command::new(binary()), "source", "other", "2.jsonl", &[]);
+    let _manager = StandIn::manager("other");
+    let consumers =
+        |dir| execfs(&["status", dir, "--json"]).exits(0).json()["mounts"][0]["consumers"].take();
+    assert_eq!(consumers("other")[0]["hold"], "attached");
+    assert_eq!(consumers("mnt"), json!([]));
 }
 
 fn tells_any_user_the_health() {

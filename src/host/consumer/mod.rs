@@ -180,13 +180,13 @@ impl Consumer {
         self.host_directory().map(source_behind)
     }
 
-    /// How it stands to `mount`, if that concerns it at all. `all` is the whole survey.
+    /// How it stands to `mount`, if that concerns it at all. `all` is what has been surveyed.
     pub fn hold(&self, mount: &Checkup, all: &[Checkup]) -> Option<Hold> {
         match &self.sight {
             Sight::Execfs { device, source } => {
                 let is_this = mount.device == Some(*device);
                 let is_earlier = source.starts_with(&mount.source)
-                    && all.iter().all(|other| other.device != Some(*device));
+                    && !registry::devices_elsewhere(&mount.mountpoint).contains(device);
                 (is_this || is_earlier).then(|| match self.health(all) {
                     Some(Health::Dead) => Hold::Dead,
                     _ if is_this => Hold::Attached,

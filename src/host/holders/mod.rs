@@ -122,18 +122,15 @@ struct Search<'a> {
     subject: Subject<'a>,
     /// The directory that the mount covers.
     covered: Option<Place>,
-    /// Mounts that have a mount point of their own, and may share the source.
     unrelated: Vec<Device>,
 }
 
 impl<'a> Search<'a> {
     fn new(subject: Subject<'a>) -> Result<Self> {
-        let others =
-            registry::all().into_iter().filter(|entry| entry.mountpoint != subject.mountpoint);
         Ok(Self {
             subject,
             covered: Table::own()?.place_beneath(subject.mountpoint),
-            unrelated: others.map(|entry| entry.device).collect(),
+            unrelated: registry::devices_elsewhere(subject.mountpoint),
         })
     }
 
