@@ -106,6 +106,8 @@ pub fn pick(dir: Option<&Path>) -> Result<Entry> {
     if entries.len() > 1 && entries.iter().any(Entry::is_mounted) {
         entries.retain(Entry::is_mounted);
     }
+    // No DIR tells apart those that were uncovered at one mount point, so they are taken in turn.
+    entries.dedup_by(|a, b| a.mountpoint == b.mountpoint);
     if entries.len() > 1 {
         let points: Vec<_> =
             entries.iter().map(|entry| Text::new(&entry.mountpoint).to_string()).collect();

@@ -15,7 +15,7 @@ suite! {
         bad_input_leaves_nothing_mounted, only_root_can_mount, a_missing_device_is_named,
         a_second_mount_is_refused, create_makes_the_directories, the_mount_has_safe_options,
         the_control_socket_is_for_root, a_mount_that_is_hidden_from_above_is_not_in_the_way,
-        a_mount_over_the_root_hides_nothing;
+        a_mount_over_the_root_hides_nothing, force_ends_uncovered_mounts_in_turn;
 }
 
 fn an_unknown_command_is_bad_usage() {
@@ -66,6 +66,23 @@ fn force_cuts_a_holder_off() {
     execfs(&["unmount", "--force", "source"]).exits(0);
     assert!(mount.daemon.wait().unwrap().success());
     assert_eq!(File::open("held/absent").map_err(errno).err(), Some(Errno::NOTCONN));
+}
+
+fn force_ends_uncovered_mounts_in_turn() {
+    let uncovered = ["first", "second"].map(|holder| {
+        let mount = Mount::in_place(&[]);
+        sh(&format!("mkdir {holder}; mount --bind source {holder}"));
+        execfs(&["unmount", "source"]).exits(0).says("goes on serving");
+        mount
+    });
+    for left in [1, 0] {
+        execfs(&["unmount", "--force", "source"]).exits(0);
+        let records = || sh("find /run/execfs -name mount.json").lines().count();
+        wait_until("a daemon to end", || records() == left);
+    }
+    for mut mount in uncovered {
+        assert!(mount.daemon.wait().unwrap().success());
+    }
 }
 
 fn unmount_works_on_a_dead_or_frozen_mount() {
