@@ -13,6 +13,7 @@ suite! {
     [Root, Tool("ldd")] it_runs_in_a_chroot_with_no_shell_and_no_run;
     [Root]
         it_shows_the_whole_job_and_leaves_nothing,
+        it_runs_from_a_binary_in_run,
         it_cleans_up_after_ctrl_c_at_any_step,
         it_goes_through_sudo_when_it_is_not_root;
     [] there_is_a_man_page_for_each_command;
@@ -53,6 +54,11 @@ fn it_shows_the_whole_job_and_leaves_nothing() {
         rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", demo.stdout)).1;
     }
     assert_nothing_is_left(&mounts);
+}
+
+fn it_runs_from_a_binary_in_run() {
+    fs::copy(binary(), "/run/downloaded").unwrap();
+    finish(Command::new("/run/downloaded").arg("demo")).exits(0).says("crlf-shebang");
 }
 
 fn it_runs_in_a_chroot_with_no_shell_and_no_run() {

@@ -26,14 +26,14 @@ const STRANGER: Uid = Uid(1234);
 pub struct Args {}
 
 pub fn run(_: Args) -> Result<ExitCode> {
-    let binary = env::current_exe().cannot("find this program")?;
     if !nix::unistd::geteuid().is_root() {
+        let binary = env::current_exe().cannot("find this program")?;
         output::warn("the demo mounts a filesystem, which needs root, so it goes through sudo");
         let error = Command::new("sudo").arg("--").arg(&binary).arg("demo").exec();
         return Err(Error::failed(format!("cannot run sudo: {}", reason(error)))
             .next(format!("run `{} demo` as root", binary.display())));
     }
-    let mut stage = Stage::new(binary)?;
+    let mut stage = Stage::new()?;
     let played = play(&mut stage);
     let interruption = stage.interruption();
     drop(stage);

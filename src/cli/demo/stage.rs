@@ -24,7 +24,6 @@ use crate::sys::file::{self, Stat};
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Stage {
-    binary: PathBuf,
     dir: TempDir,
     /// Those that had to be made for the daemon's state, innermost first.
     run_dirs: Vec<&'static Path>,
@@ -37,7 +36,7 @@ pub struct Stage {
 pub struct OnDisk(Stat);
 
 impl Stage {
-    pub fn new(binary: PathBuf) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         // Held back and looked at between steps, so that there is always a chance to clean up.
         let ends = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
         let ends = SigSet::from_iter(ends);
@@ -53,7 +52,7 @@ impl Stage {
         // Not in TMPDIR, which other users may be unable to enter.
         let dir = tempfile::Builder::new().prefix("execfs-demo.").tempdir_in("/tmp");
         let dir = dir.cannot("make a directory in /tmp")?;
-        let stage = Self { binary, dir, run_dirs, daemon: None, signals, interruption: None };
+        let stage = Self { dir, run_dirs, daemon: None, signals, interruption: None };
         stage.scratch().try_for_each(|dir| {
             let mounted = fs::create_dir_all(dir).and_then(|()| Ok(tmpfs(dir)?));
             mounted.cannot(format_args!("mount a tmpfs at {}", dir.display()))
@@ -107,7 +106,7 @@ impl Stage {
 
     pub fn mount(&mut self) -> Result<()> {
         let messages = File::create(self.messages()).cannot("make a file")?;
-        let mut command = Command::new(&self.binary);
+        let mut command = execfs();
         command.arg("mount").arg(self.plugins()).arg("--log").arg(self.log());
         // In a group of its own, since Ctrl-C is for us to act on.
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(messages).process_group(0);
@@ -138,7 +137,7 @@ impl Stage {
     }
 
     pub fn show_log(&self) -> Result<()> {
-        let shown = Command::new(&self.binary).args(["log", "--file"]).arg(self.log()).status();
+        let shown = execfs().args(["log", "--file"]).arg(self.log()).status();
         let is_shown = shown.cannot("run `execfs log`")?.success();
         is_shown.then_some(()).ok_or_else(|| Error::failed("`execfs log` failed"))
     }
@@ -150,6 +149,13 @@ impl Drop for Stage {
         self.scratch().for_each(|dir| _ = umount2(dir, MntFlags::MNT_DETACH));
         self.run_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir));
     }
+}
+
+/// This very program. Its path may be one that the stage has covered.
+fn execfs() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("execfs");
+    command
 }
 
 /// Keeps our mounts from the host, and our daemon from its `execfs status` and its journal.
