@@ -8,7 +8,7 @@ use super::output;
 use crate::daemon::registry::{self, Entry};
 use crate::daemon::{self, control, unmount};
 use crate::host::holders::{self, Hold, Subject};
-use crate::model::{Result, Text};
+use crate::model::{Error, Result, Text};
 use crate::sys::child::wait_until;
 use crate::sys::mountinfo;
 
@@ -34,6 +34,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     daemon::require_root("unmount")?;
     let entry = args.mount.pick().or_else(|error| unrecorded(&args.mount).ok_or(error))?;
+    if !args.force && is_hidden(&entry) {
+        let point = Text::new(&entry.mountpoint);
+        return Err(Error::failed(format!("another mount hides the one at {point}"))
+            .next("find it with `findmnt`, and unmount it first"));
+    }
     let is_served = || control::is_listening(entry.device);
     if args.force && (entry.is_mounted() || is_served()) {
         unmount::abort(entry.device)?;
@@ -69,6 +74,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(())
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Whether it is still attached, but beneath a later mount at its mount point or above it.
+fn is_hidden(entry: &Entry) -> bool {
+    let mut mounts = mountinfo::own().into_iter().flatten();
+    !entry.is_mounted()
+        && mounts
+            .any(|it| it.is_execfs() && it.device == entry.device && it.point == entry.mountpoint)
 }
 
 /// A mount whose record in /run is gone.

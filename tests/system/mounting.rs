@@ -15,7 +15,8 @@ suite! {
         bad_input_leaves_nothing_mounted, only_root_can_mount, a_missing_device_is_named,
         a_second_mount_is_refused, create_makes_the_directories, the_mount_has_safe_options,
         the_control_socket_is_for_root, a_mount_that_is_hidden_from_above_is_not_in_the_way,
-        a_mount_over_the_root_hides_nothing, force_ends_uncovered_mounts_in_turn;
+        a_mount_over_the_root_hides_nothing, force_ends_uncovered_mounts_in_turn,
+        unmount_says_that_a_mount_is_hidden;
 }
 
 fn an_unknown_command_is_bad_usage() {
@@ -96,6 +97,15 @@ fn unmount_works_on_a_dead_or_frozen_mount() {
     execfs(&["unmount", "source"]).exits(0);
 
     Mount::in_place(&[]).freeze();
+    execfs(&["unmount", "source"]).exits(0);
+    assert!(nothing_is_mounted());
+}
+
+fn unmount_says_that_a_mount_is_hidden() {
+    let _mount = Mount::in_place(&[]);
+    sh("mount -t tmpfs tmpfs source");
+    execfs(&["unmount", "source"]).exits(1).says("another mount hides");
+    sh("umount source");
     execfs(&["unmount", "source"]).exits(0);
     assert!(nothing_is_mounted());
 }
