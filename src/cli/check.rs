@@ -93,7 +93,7 @@ fn survey(grants: &[Grant], dir: &Path) -> Result<Survey> {
             survey.warnings.push(format!("{error}, so the modes include the grants now in force"));
             Ok(survey)
         }
-        Err(error) => Err(error),
+        Err(error) => Err(Error { message: format!("cannot {action}: {error}"), ..error }),
     }
 }
 

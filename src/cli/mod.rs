@@ -57,6 +57,7 @@ enum Command {
     Demo(demo::Args),
     #[command(hide = true)]
     Generate(generate::Args),
+    /// The daemon's own child process; not for running by hand
     #[command(hide = true)]
     Courier,
 }

@@ -152,10 +152,10 @@ fn leaves_out_the_consumers_of_another_mount_of_the_source() {
 }
 
 fn tells_any_user_the_health() {
-    let _mount = serve(&[]);
-    fs::copy(binary(), "execfs").unwrap();
-    let ran = as_user(STRANGER, || finish(Command::new("./execfs").arg("status")));
-    ran.exits(0).says("serving").says("only root may ask the daemon");
+    let _mount = Mount::start("source", "above/mnt", &[]);
+    execfs_as(STRANGER, &["status"]).exits(0).says("serving").says("only root may ask the daemon");
+    chmod("above", 0o700);
+    execfs_as(STRANGER, &["status"]).exits(1).says("Permission denied").says("sudo");
 }
 
 fn callers_cannot_add_series() {

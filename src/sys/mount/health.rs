@@ -43,7 +43,8 @@ impl fmt::Display for Health {
 /// The health of the mount with `device` at `mountpoint`, which has no symlink in it. It takes
 /// three seconds if the mount is stalled, and a moment otherwise.
 ///
-/// This forks, so call it while the process has one thread. It does not need root.
+/// This forks, so call it while the process has one thread. Anyone who can reach the
+/// mount point may.
 pub fn check(mountpoint: &Path, device: Device) -> Result<Health> {
     if mountinfo::on_top_at(mountpoint).is_none_or(|mount| mount.device != device) {
         return Ok(Health::Unmounted);
@@ -61,6 +62,9 @@ pub fn ask(path: &Path) -> Result<Health> {
         None => Ok(Health::Stalled),
         Some(None) => Ok(Health::Serving),
         Some(Some(Errno::ENOTCONN | Errno::ECONNABORTED)) => Ok(Health::Dead),
+        Some(Some(Errno::EACCES)) => {
+            Err(Errno::EACCES).cannot(action).map_err(|error| error.next("run this through sudo"))
+        }
         Some(Some(errno)) => Err(errno).cannot(action),
     }
 }
