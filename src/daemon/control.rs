@@ -1,6 +1,6 @@
 //! The control socket: one line of JSON each way. Only root may connect.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -15,6 +15,7 @@ use super::registry;
 use crate::audit::log::Counters;
 use crate::model::{Device, Error, Pid, Result, reason};
 use crate::policy::config::Config;
+use crate::sys::send_json;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -98,7 +99,7 @@ pub(super) fn ask<T: DeserializeOwned>(
     let exchange = || -> io::Result<Result<T>> {
         let stream = connect(device)?;
         stream.set_read_timeout(Some(patience))?;
-        send(&stream, &request)?;
+        send_json(&stream, &request)?;
         receive(&stream)
     };
     exchange().map_err(|error| match error.kind() {
@@ -114,12 +115,6 @@ pub(super) fn ask<T: DeserializeOwned>(
             Error::failed(format!("cannot talk to the daemon: {}", reason(error))).next("try again")
         }
     })?
-}
-
-pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line)
 }
 
 pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {

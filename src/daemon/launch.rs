@@ -99,7 +99,8 @@ impl Daemon {
     /// Starts all that works beside the requests.
     pub(super) fn open_up(self: &Arc<Self>, origin: Origin) -> io::Result<()> {
         let Entry { device, mountpoint, .. } = self.entry.clone();
-        let brief = Brief { device, mountpoint, probe_every: systemd::watchdog_period() };
+        let (control, probe_every) = (control::socket_path(device), systemd::watchdog_period());
+        let brief = Brief { device, mountpoint, control, probe_every };
         let courier = Courier::start(brief, Arc::clone(&self.connection))?;
         fs::watch::start(
             &self.fs,

@@ -68,10 +68,14 @@ pub fn run(flags: Flags, create: bool) -> Result<(Entry, StopReason)> {
     // The working directory may be about to be covered, or be on a disk that should be unmounted.
     std::env::set_current_dir("/").cannot("change to /")?;
 
-    let (sender, news) = mpsc::channel();
+    let (mut sender, mut news) = mpsc::channel();
     let daemon = match takeover::resume(&flags, &sender) {
         Some(daemon) => daemon,
-        None => launch::afresh(&flags, create, &sender)?,
+        None => {
+            // A takeover that failed late has left a session, which will report its own end.
+            (sender, news) = mpsc::channel();
+            launch::afresh(&flags, create, &sender)?
+        }
     };
     let listen = move || {
         while signals.wait().is_ok_and(|signal| sender.send(News::Signal(signal)).is_ok()) {}

@@ -18,7 +18,7 @@ use crate::inspect::config::{self, Loaded};
 use crate::model::{Error, Pid, Result, Text};
 use crate::policy::Policy;
 use crate::policy::config::Config;
-use crate::sys::{pidfd, threads};
+use crate::sys::{pidfd, send_json, threads};
 
 impl Daemon {
     pub(super) fn listen(self: &Arc<Self>) -> io::Result<()> {
@@ -49,11 +49,11 @@ impl Daemon {
         }
         stream.set_read_timeout(Some(Duration::from_secs(5)))?;
         match control::receive(stream)? {
-            Request::Status => control::send(stream, &Result::<_>::Ok(self.status())),
-            Request::Reload => control::send(stream, &self.reload()),
+            Request::Status => send_json(stream, &Result::<_>::Ok(self.status())),
+            Request::Reload => send_json(stream, &self.reload()),
             Request::Path(inode) => {
                 let path = self.fs.tree.path_of(inode).map(Text::new);
-                control::send(stream, &path.ok_or_else(|| Error::failed("it has no name any more")))
+                send_json(stream, &path.ok_or_else(|| Error::failed("it has no name any more")))
             }
         }
     }

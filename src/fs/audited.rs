@@ -17,12 +17,12 @@ use super::reply::Reply;
 use crate::audit::attempts::{Answer, Clue, Opening};
 use crate::model::Requester;
 
-/// How long the RELEASE of a writer that has just closed the file may take to be served.
-const RELEASE_TIME: Duration = Duration::from_millis(300);
-
 impl Filesystem {
     pub(super) fn audited_lookup(&self, who: Requester, name: &Name, reply: ReplyEntry) {
         let result = self.lookup(name);
+        if let Ok(entry) = &result {
+            self.aliases.note(who, &entry.node, || self.path_to(name));
+        }
         let clue = match &result {
             Ok(entry) if entry.is_unrunnable => Clue::Obstacle,
             // The kernel walks the path again.
@@ -39,7 +39,7 @@ impl Filesystem {
         match self.tree.show(node) {
             Ok(shown) => self.send_audited(
                 who,
-                shown.path.clone(),
+                self.aliases.path_for(who, &shown),
                 Clue::Checked(shown.view.clone()),
                 reply,
                 Ok(shown),
@@ -49,14 +49,11 @@ impl Filesystem {
     }
 
     pub(super) fn audited_read_link(&self, who: Requester, node: NodeId, reply: ReplyData) {
-        match self.read_link(node) {
-            Ok(target) => self.send_audited(
-                who,
-                self.tree.nodes.location(node).path,
-                Clue::Symlink,
-                reply,
-                Ok(target.into_vec()),
-            ),
+        match self.tree.show(node).and_then(|shown| Ok((shown, self.read_link(node)?))) {
+            Ok((shown, target)) => {
+                let path = self.aliases.path_for(who, &shown);
+                self.send_audited(who, path, Clue::Symlink, reply, Ok(target.into_vec()));
+            }
             Err(errno) => reply.send(Err(errno)),
         }
     }
@@ -68,30 +65,36 @@ impl Filesystem {
         node: NodeId,
         reply: ReplyOpen,
     ) {
-        let (opening, errno) = match self.open_to_run(who, handle, node) {
-            Ok((shown, Runnable::Yes(opened, file))) => {
+        let (shown, runnable) = match self.open_to_run(who, handle, node) {
+            Ok(found) => found,
+            Err(Errno::ESTALE) => return reply.send(Err(Errno::ESTALE)),
+            Err(errno) => {
+                let (path, opening) = (self.tree.nodes.location(node).path, Opening::Failed(errno));
+                return self.send_audited(who, path, Clue::Open(opening), reply, Err(errno));
+            }
+        };
+        let path = self.aliases.path_for(who, &shown);
+        let (opening, errno) = match runnable {
+            Runnable::Yes(opened, file) => {
                 let clue = Clue::Open(Opening::Granted { view: shown.view, file });
                 let this = Arc::clone(self);
-                return self
-                    .auditor
-                    .notice(who, shown.path, clue, move || this.let_run(node, opened, reply));
+                let answer = move |patience| this.let_run(node, opened, reply, patience);
+                return self.auditor.notice(who, path, clue, answer);
             }
-            Ok((_, Runnable::Noexec)) => (Opening::Noexec, Errno::EACCES),
-            Ok((_, Runnable::Busy)) => (Opening::Busy, Errno::ETXTBSY),
-            Err(Errno::ESTALE) => return reply.send(Err(Errno::ESTALE)),
-            Err(errno) => (Opening::Failed(errno), errno),
+            Runnable::Noexec => (Opening::Noexec, Errno::EACCES),
+            Runnable::Busy => (Opening::Busy, Errno::ETXTBSY),
         };
-        self.send_audited(
-            who,
-            self.tree.nodes.location(node).path,
-            Clue::Open(opening),
-            reply,
-            Err(errno),
-        );
+        self.send_audited(who, path, Clue::Open(opening), reply, Err(errno));
     }
 
-    fn let_run(&self, node: NodeId, opened: Opened, reply: ReplyOpen) -> Answer {
-        let writer = self.handles.writer(node, RELEASE_TIME);
+    fn let_run(
+        &self,
+        node: NodeId,
+        opened: Opened,
+        reply: ReplyOpen,
+        patience: Duration,
+    ) -> Answer {
+        let writer = self.handles.writer(node, patience);
         // The kernel refuses a file that is being written. Where that is certain we do it first,
         // so that the writer cannot leave in between and make the log wrong.
         if writer == Some(Writer::Open) {
@@ -113,7 +116,7 @@ impl Filesystem {
     ) where
         R: Reply<Value: Send> + Send + 'static,
     {
-        self.auditor.notice(who, path, clue, move || {
+        self.auditor.notice(who, path, clue, move |_| {
             reply.send(result);
             Answer::AsForeseen
         });

@@ -4,10 +4,11 @@
 //!
 //! - Whatever changes what a node is granted invalidates its attributes before it is acknowledged.
 //! - The source is reached only by descriptor, one name at a time, never through a symlink.
-//! - No thread of the daemon sends the mount a request, or waits for a lock that a caller holds.
-//!   The [`courier`] does those things.
+//! - Nothing here sends the mount a request, or waits for a lock that a caller holds. The
+//!   [`courier`] does those things.
 
 mod adapter;
+mod aliases;
 mod audited;
 pub mod courier;
 mod handles;
@@ -52,6 +53,7 @@ pub struct Filesystem {
     pub progress: Progress,
     connection: Arc<Connection>,
     handles: handles::Handles,
+    aliases: aliases::Aliases,
     authors: watch::Authors,
     inbox: watch::Inbox,
     told: invalidation::Told,
@@ -105,6 +107,7 @@ impl Filesystem {
             progress: tables.progress,
             connection,
             handles: tables.handles,
+            aliases: aliases::Aliases::default(),
             authors: watch::Authors::default(),
             inbox: watch::Inbox::new()?,
             told: invalidation::Told::default(),

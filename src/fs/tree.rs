@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::nodes::{NodeFd, NodeId, Nodes};
 use crate::inspect::Served;
-use crate::model::{Device, FileKind};
+use crate::model::Device;
 use crate::policy::{Policy, View};
 use crate::sys::file::{self, Stat};
 
@@ -50,7 +50,7 @@ impl Tree {
         // Before the stat: a driver that loses its name in between then still counts as covered.
         let location = self.nodes.location(id);
         let stat = file::stat(fd.as_fd())?;
-        let disk = file::protection(fd.as_fd(), &stat)?;
+        let disk = file::protection_given(fd.as_fd(), &stat)?;
         // What has lost its name and still exists is somewhere that we know nothing about.
         let mut view = if location.is_current || stat.links == 0 {
             self.policy().view(&location.path, disk)
@@ -60,11 +60,11 @@ impl Tree {
         if self.nodes.shows_acl(id, view.shown.acl.is_some()) {
             view.shown.acl = Some(view.shown.acl_or_base());
         }
-        let cache_for = match stat.kind {
-            // A change through one name raises no event in the directories of the others.
-            kind if kind != FileKind::Directory && stat.links > 1 => Duration::ZERO,
-            _ if self.nodes.is_watched(id) => WATCHED,
-            _ => UNWATCHED,
+        // A change through one name raises no event in the directories of the others.
+        let cache_for = match stat.has_other_names() {
+            true => Duration::ZERO,
+            false if self.nodes.is_watched(id) => WATCHED,
+            false => UNWATCHED,
         };
         Ok(Shown { id, stat, view, path: location.path, cache_for })
     }

@@ -11,3 +11,6 @@ pub mod syscall;
 
 pub use process::Process;
 pub use served::Served;
+
+/// The kernel follows no more than this in one path.
+const MAX_SYMLINKS: u32 = 40;

@@ -3,15 +3,14 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
-use std::sync::LazyLock;
 
 use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 
 use super::cgroup::Container;
 use crate::model::{Caller, Capabilities, Credentials, Gid, Pid, Text, Uid};
-use crate::sys::file;
 use crate::sys::mountinfo::{self, Mount};
+use crate::sys::{file, status_words};
 
 /// One process or thread. Once it is gone every read fails, even if its id is used again.
 pub struct Process {
@@ -29,13 +28,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn parse(status: &[u8]) -> Option<Self> {
-        // The first line is a name that the process chose, with any newline in it escaped.
-        let field = |name: &str| {
-            let value = status
-                .split(|&byte| byte == b'\n')
-                .find_map(|line| line.strip_prefix(name.as_bytes()))?;
-            Some(std::str::from_utf8(value).ok()?.split_ascii_whitespace())
-        };
+        let field = |name| status_words(status, name);
         // The ids are listed as real, effective, saved and filesystem.
         let credentials = Credentials {
             uid: field("Uid:")?.nth(3)?.parse::<Uid>().ok()?,
@@ -82,17 +75,16 @@ impl Process {
         let mut identity =
             Identity::parse(&self.read("status")?).ok_or(io::ErrorKind::InvalidData)?;
         let capabilities = &mut identity.credentials.capabilities;
-        if *capabilities != Capabilities::NONE && !self.is_in_our_user_namespace() {
+        if *capabilities != Capabilities::NONE && !self.shares_our_namespace("user") {
             *capabilities = Capabilities::NONE;
         }
         Ok(identity)
     }
 
-    pub fn is_in_our_user_namespace(&self) -> bool {
-        // Neither has the link on a kernel without user namespaces.
-        static OURS: LazyLock<Option<Text>> =
-            LazyLock::new(|| std::fs::read_link("/proc/self/ns/user").ok().map(Text::new));
-        self.read_link("ns/user").ok() == *OURS
+    /// `kind` is a name in `/proc/PID/ns`. Neither has the link on a kernel without that kind.
+    pub fn shares_our_namespace(&self, kind: &str) -> bool {
+        let ours = std::fs::read_link(format!("/proc/self/ns/{kind}")).ok().map(Text::new);
+        self.read_link(&format!("ns/{kind}")).ok() == ours
     }
 
     pub fn container(&self) -> Container {

@@ -9,7 +9,7 @@ use crate::policy::Policy;
 
 /// What a path walk needs in order to go on in the source when it reaches an execfs mount.
 ///
-/// The daemon must never send itself a request, and a command should not hang on a stalled mount.
+/// The daemon's walk must not wait for the daemon, nor a command's hang on a stalled mount.
 pub trait Served: Send + Sync {
     fn device(&self) -> Device;
 

@@ -53,6 +53,13 @@ pub struct Device {
     pub minor: u32,
 }
 
+impl Device {
+    /// As the kernel numbers it inside, and shows it in sysfs and `fdinfo`.
+    pub fn internal_number(self) -> u32 {
+        self.major << 20 | self.minor
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.major, self.minor)

@@ -37,6 +37,7 @@ pub struct Perms(u8);
 impl Perms {
     pub const NONE: Self = Self(0);
     pub const READ: Self = Self(4);
+    pub const WRITE: Self = Self(2);
     pub const EXECUTE: Self = Self(1);
     pub const READ_EXECUTE: Self = Self(5);
 

@@ -14,7 +14,7 @@ const NOT_LENT: u64 = Capabilities::FSETID.0 | Capabilities::SYS_RESOURCE.0;
 /// `[effective, permitted, inheritable]`, for the low and the high 32 capabilities.
 type Sets = [[u32; 3]; 2];
 
-fn exchange_capabilities(call: libc::c_long, sets: &mut Sets) -> Result<()> {
+pub(super) fn exchange_capabilities(call: libc::c_long, sets: &mut Sets) -> Result<()> {
     const VERSION_3: u32 = 0x2008_0522;
     let mut header = [VERSION_3, 0];
     // SAFETY: capget and capset take this header and, in version 3, two triples of 32-bit sets.

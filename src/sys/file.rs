@@ -35,6 +35,12 @@ pub struct Stat {
     pub birth: u64,
 }
 
+impl Stat {
+    pub fn has_other_names(&self) -> bool {
+        self.kind != FileKind::Directory && self.links > 1
+    }
+}
+
 /// The attributes of what `fd` refers to.
 pub fn stat(fd: impl AsFd) -> Result<Stat> {
     statx(fd, OsStr::new(""), 0)
@@ -96,8 +102,12 @@ fn system_time(stamp: libc::statx_timestamp) -> SystemTime {
         .unwrap_or(epoch)
 }
 
+pub fn protection(fd: impl AsFd) -> Result<Protection> {
+    protection_given(&fd, &stat(&fd)?)
+}
+
 /// `stat` of `fd`, together with its ACL.
-pub fn protection(fd: impl AsFd, stat: &Stat) -> Result<Protection> {
+pub fn protection_given(fd: impl AsFd, stat: &Stat) -> Result<Protection> {
     let acl = match xattr::get(fd, acl::ACCESS_XATTR) {
         Ok(bytes) => Some(Acl::decode(&bytes).ok_or(Errno::EIO)?),
         Err(Errno::ENODATA | Errno::EOPNOTSUPP) => None,
@@ -143,20 +153,30 @@ pub fn reopen(fd: impl AsFd, flags: OFlag) -> Result<File> {
         .map(File::from)
 }
 
-/// Whether any process has `file`, which is open read-only, open for writing.
+/// Whether any process has `file`, which is open read-only, open for writing. Only its owner and
+/// root can find out.
 ///
 /// The kernel refuses a read lease on such a file. A writer that arrives while the lease is held
 /// raises SIGURG, which is ignored by default, in place of the fatal SIGIO.
-pub fn has_writer(file: &File) -> Result<bool> {
+pub fn has_writer(file: &File) -> Option<bool> {
     const F_SETSIG: libc::c_int = 10;
     let fcntl = |command, argument: libc::c_int| {
         // SAFETY: each of these commands takes an integer, and touches no memory.
         Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
     };
-    fcntl(F_SETSIG, libc::SIGURG)?;
+    fcntl(F_SETSIG, libc::SIGURG).ok()?;
     match fcntl(libc::F_SETLEASE, libc::F_RDLCK) {
-        Ok(_) => fcntl(libc::F_SETLEASE, libc::F_UNLCK).map(|_| false),
-        Err(Errno::EAGAIN) => Ok(true),
-        Err(errno) => Err(errno),
+        Ok(_) => fcntl(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|_| false),
+        Err(Errno::EAGAIN) if !needs_delegation(file) => Some(true),
+        Err(_) => None,
     }
+}
+
+/// These filesystems also refuse a lease whenever the server has not delegated the file.
+fn needs_delegation(file: &File) -> bool {
+    const NFS: u32 = 0x6969;
+    const CIFS: u32 = 0xff53_4d42;
+    const SMB2: u32 = 0xfe53_4d42;
+    let kind = nix::sys::statfs::fstatfs(file).map(|it| it.filesystem_type().0 as u32);
+    matches!(kind, Ok(NFS | CIFS | SMB2))
 }

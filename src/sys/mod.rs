@@ -15,9 +15,12 @@ pub mod systemd;
 pub mod threads;
 pub mod xattr;
 
+use std::io::{self, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::str::SplitAsciiWhitespace;
 
 use nix::errno::Errno;
+use serde::Serialize;
 
 /// Takes over the descriptor that a raw system call returned.
 ///
@@ -30,6 +33,21 @@ unsafe fn owned(result: libc::c_long) -> nix::Result<OwnedFd> {
 }
 
 /// The errno of a failed call from the standard library.
-pub fn errno(error: std::io::Error) -> Errno {
+pub fn errno(error: io::Error) -> Errno {
     error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
+}
+
+/// Sends another process of ours one line of JSON, in one write.
+pub fn send_json(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    to.write_all(&line)
+}
+
+/// The words of one line of `/proc/PID/status`. The name that a process gives itself cannot pass
+/// for one, since any newline in it is escaped.
+pub fn status_words<'a>(status: &'a [u8], label: &str) -> Option<SplitAsciiWhitespace<'a>> {
+    let mut lines = status.split(|&byte| byte == b'\n');
+    let value = lines.find_map(|line| line.strip_prefix(label.as_bytes()))?;
+    Some(str::from_utf8(value).ok()?.split_ascii_whitespace())
 }

@@ -12,9 +12,10 @@ use crate::support::*;
 suite! {
     [Root] six_thousand_attempts_give_six_thousand_lines, the_caller_is_described, a_secret_stays_out,
         a_container_is_recognised, without_memory_the_log_says_less, a_bound_directory_keeps_its_path,
-        an_exec_by_descriptor_is_logged, a_warm_stat_makes_no_request, a_warm_exec_makes_few_requests;
+        an_exec_by_descriptor_is_logged, a_warm_stat_makes_no_request, a_warm_exec_makes_few_requests,
+        a_hard_link_is_logged_by_the_name_that_was_used;
     [Root, Linux(6, 15)] the_end_of_a_driver_is_logged;
-    [Root, Tool("cc")] a_thread_that_retries_gets_a_line_each_time;
+    [Root, Tool("cc")] a_thread_that_retries_gets_a_line_each_time, the_same_call_elsewhere_is_another_exec;
     [Root, Tool("cc"), Architecture("x86_64")] a_32_bit_caller_is_understood;
 }
 
@@ -223,6 +224,32 @@ fn a_thread_that_retries_gets_a_line_each_time() {
     let lines = mount.stop();
     assert_eq!(paths.map(|path| lines.iter().filter(|line| line["path"] == path).count()), [3; 7]);
     assert_eq!(lines.len(), 21);
+}
+
+fn the_same_call_elsewhere_is_another_exec() {
+    let retry = compile("retry", &[]);
+    put("source/a/driver", 0o755, "");
+    put("source/b/driver", 0o755, program());
+    for options in [&[][..], &["--no-caller-memory"]] {
+        let mount = Mount::beside(options);
+        finish(Command::new(&retry).args(["driver", "mnt/a", "../b"])).exits(0);
+        let lines = mount.stop();
+        let outcome = |path| &lines.iter().find(|line| line["path"] == path).unwrap()["outcome"];
+        assert_eq!([outcome("a/driver"), outcome("b/driver")], ["failed", "started"]);
+        fs::remove_file("exec.jsonl").unwrap();
+    }
+}
+
+fn a_hard_link_is_logged_by_the_name_that_was_used() {
+    put("source/a/one", 0o750, program());
+    sh("cd source; mkdir b; ln a/one b/two; ln -s two b/link");
+    let mount = Mount::beside(&[]);
+    let attempts = [(0, "a/one"), (0, "b/two"), (STRANGER, "b/two"), (0, "b/link"), (0, "a/one")];
+    for (number, (uid, path)) in attempts.into_iter().enumerate() {
+        assert_eq!(exec_as(uid, mount.path(path)).is_ok(), uid == 0);
+        assert_eq!(mount.wait_for(number + 1, "exec")[number]["path"], path);
+    }
+    assert_eq!(mount.stop().len(), attempts.len());
 }
 
 fn a_32_bit_caller_is_understood() {

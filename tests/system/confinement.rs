@@ -25,7 +25,6 @@ fn swapped_symlinks_lead_nowhere() {
     sh("chmod 700 outside; chown -hR 1234:1234 source/own");
     let describe = || sh("find outside -printf '%p %m %U %G %s %C@\\n'");
     let before = describe();
-    let mount = Mount::beside(&["--no-passthrough"]);
 
     let exchange = |a, b| _ = rustix::fs::renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE);
     let swap = || {
@@ -38,7 +37,7 @@ fn swapped_symlinks_lead_nowhere() {
     };
     let reach = || {
         let mut reads = 0;
-        for round in 0..rounds(3000) {
+        for round in 0..rounds(2000) {
             // Unable to enter `outside`, this user can only get there with the daemon's help.
             if let Ok(contents) = fs::read("mnt/own/dir/file") {
                 assert_ne!(contents, b"secret");
@@ -55,9 +54,12 @@ fn swapped_symlinks_lead_nowhere() {
         }
         reads
     };
-    meanwhile(swap, || as_user(STRANGER, reach));
-    assert_eq!(describe(), before);
-    mount.stop();
+    for options in [&[][..], &["--no-passthrough"]] {
+        let mount = Mount::beside(options);
+        meanwhile(swap, || wait_until("a read to get through", || as_user(STRANGER, reach) > 0));
+        assert_eq!(describe(), before);
+        mount.stop();
+    }
 }
 
 fn a_directory_moved_out_is_left_behind() {

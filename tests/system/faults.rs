@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -14,12 +13,8 @@ use crate::support::*;
 suite! {
     [Root] a_full_source_gives_enospc, a_removed_source_gives_enoent, dying_callers_keep_their_identity,
         a_flood_does_not_crowd_out_the_granted_caller, a_panic_releases_every_caller,
-        a_caller_outside_the_pid_namespace_is_unknown, a_killed_courier_is_replaced;
-    // Earlier kernels read the arguments before they open the file, and so stall first.
-    [Root, Tool("cc"), Linux(6, 8)] stalled_memory_holds_up_nobody_else, memory_on_this_mount_is_read;
-    [Root, Tool("cc")] a_root_on_this_mount_is_understood;
+        a_killed_courier_is_replaced, a_maze_costs_the_daemon_little;
     [Root, Tool("strace")] killing_both_processes_in_a_nudge_releases_every_caller;
-    [Root] a_stalled_root_holds_up_nobody_else;
 }
 
 fn install() {
@@ -72,8 +67,12 @@ fn dying_callers_keep_their_identity() {
     assert_eq!(exec_as(2000, "mnt/a/driver"), Ok(true));
     let mut lines = mount.stop();
     assert_eq!(lines.pop().unwrap()["cause"], "ok");
-    for line in lines.iter().filter(|line| !line["pid"].is_null()) {
+    for line in lines {
         let uid = line["uid"].as_u64().unwrap();
+        if line["pid"].is_null() {
+            assert_eq!(json!([line["groups"], line["exe"]]), json!([null, null]), "{line}");
+            continue;
+        }
         let path = ["a/driver", "a/absent"][uid as usize % 2];
         assert_eq!(
             json!([line["pid"], line["groups"], line["path"]]),
@@ -139,8 +138,7 @@ fn killing_both_processes_in_a_nudge_releases_every_caller() {
     install();
     let mut mount = Mount::beside(&[]);
     let daemon = mount.daemon.id();
-    let courier =
-        wait_for("the courier", || thread_files(daemon, "children").find(|pids| !pids.is_empty()));
+    let courier = courier_of(daemon);
     // Only a reply is written this way, so the nudge's request has been read and not answered.
     let (trace, inject) = ("--trace=writev", "--inject=writev:delay_enter=200000000");
     let mut tracer = trace_with(daemon, &[trace, inject]);
@@ -158,118 +156,37 @@ fn a_killed_courier_is_replaced() {
     install();
     let mount = Mount::beside(&[]);
     let watcher = watcher::Watcher::new(&mount.point);
-    let courier = wait_for("the courier", || {
-        thread_files(mount.daemon.id(), "children").find(|pids| !pids.is_empty())
-    });
+    let courier = courier_of(mount.daemon.id());
     sh(&format!("kill -KILL {courier}"));
-    wait_until("it to die", || sh(&format!("cat /proc/{}/stat", courier.trim())).contains(") Z"));
+    wait_until("it to die", || sh(&format!("cat /proc/{courier}/stat")).contains(") Z"));
     chmod(scratch("source").join(DRIVER), 0o500);
     watcher.wait_for("nodeagent~uds");
 }
 
-fn a_caller_outside_the_pid_namespace_is_unknown() {
-    install();
-    let mut daemon = Command::new("unshare");
-    daemon.args(["--pid", "--fork", "--kill-child"]).arg(binary());
-    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
-    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
-    let line = mount.wait_for(1, "exec").remove(0);
-    assert_eq!(
-        json!([line["uid"], line["pid"], line["outcome"]]),
-        json!([NOBODY, null, "unknown"])
-    );
-}
-
-/// A second mount, to be frozen.
-fn other_mount() -> Mount {
-    put("other/verb", 0o644, "init\0");
-    Mount::start("other", "stalled", &["--no-passthrough"])
-}
-
-/// A caller that has mapped `file`, and runs the driver once it is sent a byte.
-fn mapped_caller(program: &std::path::Path, uid: u32, file: &str) -> Child {
-    let start = || {
-        Command::new(program)
-            .args([file, "mnt/a/driver"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-    };
-    let mut caller = as_user(uid, start).unwrap();
-    caller.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    caller
-}
-
-fn stalled_memory_holds_up_nobody_else() {
-    put("source/a/driver", 0o755, program());
-    let (program, other) = (compile("mapped-argument", &[]), other_mount());
-    let mount = Mount::beside(&[]);
-    // More than there are workers.
-    let mut callers: Vec<_> =
-        (0..12).map(|_| mapped_caller(&program, STRANGER, "stalled/verb")).collect();
-    other.freeze();
-    callers.iter_mut().for_each(|caller| caller.stdin.as_mut().unwrap().write_all(b"\n").unwrap());
-    assert_eq!(exec_as(NOBODY, "mnt/a/driver"), Ok(true));
-    let lines = mount.wait_for(13, "exec");
-    for line in &lines {
-        assert_eq!(
-            line["outcome"],
-            if line["uid"] == NOBODY { "started" } else { "unknown" },
-            "{line}"
-        );
+/// Ten symlinks lead through 10,000 directories.
+fn a_maze_costs_the_daemon_little() {
+    sh("mkdir maze; mount -t tmpfs tmpfs maze");
+    let way = "d/".repeat(1000);
+    let mut directory = File::open("maze").unwrap();
+    for _ in 0..10 {
+        rustix::fs::symlinkat(format!("{way}on"), &directory, "on").unwrap();
+        for _ in 0..1000 {
+            rustix::fs::mkdirat(&directory, "d", 0o755.into()).unwrap();
+            let flags = rustix::fs::OFlags::CLOEXEC;
+            directory = rustix::fs::openat(&directory, "d", flags, 0.into()).unwrap().into();
+        }
     }
-    assert_eq!(exec_as(NOBODY, "mnt/a/driver"), Ok(true));
-
-    other.signal(Signal::CONT);
-    assert!(callers.iter_mut().all(|caller| caller.wait().unwrap().success()));
-    assert_eq!(mount.stop().len(), 14);
-}
-
-fn memory_on_this_mount_is_read() {
-    put("source/a/driver", 0o755, program());
-    put("source/a/verb", 0o644, "init\0");
-    let (program, mount) = (compile("mapped-argument", &[]), Mount::beside(&["--no-passthrough"]));
-    let mut caller = mapped_caller(&program, STRANGER, "mnt/a/verb");
-    caller.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
-    assert!(caller.wait().unwrap().success());
-    let line = mount.stop().remove(0);
-    assert_eq!(json!([line["verb"], line["cause"]]), json!(["init", "ok"]));
-}
-
-fn a_root_on_this_mount_is_understood() {
-    put("source/bin/static", 0o755, fs::read(compile("retry", &[])).unwrap());
-    put("source/a/found", 0o755, "#!/bin/static a\n");
-    put("source/a/lost", 0o755, "#!/bin/sh\n");
+    rustix::fs::symlinkat("/bin/true", &directory, "on").unwrap();
+    put("source/a/far", 0o755, format!("#!{}", scratch("maze/on").display()));
+    put("source/a/deep", 0o755, format!("#!maze/{}on", "d/".repeat(100)));
     let mount = Mount::beside(&[]);
-    sh("chroot mnt /a/found; ! chroot mnt /a/lost");
-    let mut lines: Vec<_> =
-        mount.stop().iter().map(|line| json!([line["path"], line["cause"]]).to_string()).collect();
-    lines.sort();
-    lines.dedup();
-    assert_eq!(lines, [r#"["a/found","ok"]"#, r#"["a/lost","missing-interpreter"]"#]);
-}
-
-fn a_stalled_root_holds_up_nobody_else() {
-    install();
-    put("source/a/script", 0o755, SCRIPT);
-    let (other, mount) = (other_mount(), Mount::beside(&[]));
-    let (jailed, is_jailed) = std::sync::mpsc::channel();
-    let (frozen, is_frozen) = std::sync::mpsc::channel();
-    let caller = std::thread::spawn(move || {
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS).unwrap();
-        let root = scratch("stalled");
-        rustix::process::chdir("mnt/a").unwrap();
-        rustix::process::chroot(root).unwrap();
-        jailed.send(()).unwrap();
-        is_frozen.recv().unwrap();
-        as_user(STRANGER, || Command::new("./script").status().map_err(errno))
-    });
-    is_jailed.recv().unwrap();
-    other.freeze();
-    frozen.send(()).unwrap();
-    assert_eq!(mount.wait_for(1, "exec")[0]["outcome"], "unknown");
-    assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
-    assert_eq!(mount.wait_for(2, "exec")[1]["cause"], "ok");
-    other.signal(Signal::CONT);
-    assert_eq!(caller.join().unwrap(), Err(Errno::NOENT));
+    let before = mount.peak_memory();
+    assert_eq!(
+        [exec_as(STRANGER, "mnt/a/far"), exec_as(STRANGER, "mnt/a/deep")],
+        [Ok(true), Err(Errno::NOENT)]
+    );
+    for line in mount.wait_for(2, "exec") {
+        assert!(line["detail"].as_str().unwrap().contains("than execfs follows"), "{line}");
+    }
+    assert!(mount.peak_memory() - before < 16 << 20);
 }

@@ -19,7 +19,8 @@ suite! {
     [Root] each_change_is_announced_and_logged, no_event_would_start_a_stream_of_errors,
         a_reload_that_gives_more_is_announced, a_change_through_the_mount_names_its_author,
         an_open_file_shows_new_contents, an_overflow_is_caught_up_with, a_bound_directory_lives_on,
-        rook_installs_through_the_mount, a_socket_belongs_to_its_side;
+        rook_installs_through_the_mount, a_socket_belongs_to_its_side, a_directory_that_is_made_again_is_still_followed,
+        a_change_through_another_link_shows, an_open_file_earns_no_credit_for_its_replacement;
     [Root, Tool("inotifywait")] inotifywait_sees_a_change;
 }
 
@@ -159,6 +160,37 @@ fn a_change_through_the_mount_names_its_author() {
     fs::remove_file(mount.path(DRIVER)).unwrap();
     let line = mount.wait_for(3, "change").remove(2);
     assert_eq!(json!([line["change"], line["pid"]]), json!(["removed", std::process::id()]));
+}
+
+fn an_open_file_earns_no_credit_for_its_replacement() {
+    install("source", "nodeagent~uds");
+    let mount = Mount::beside(&[]);
+    let _writer = File::options().write(true).open(mount.path(DRIVER)).unwrap();
+    install("source", "nodeagent~uds");
+    let line = mount.wait_for(1, "change").remove(0);
+    assert_eq!(json!([line["change"], line["uid"]]), json!(["replaced", null]));
+}
+
+/// On ext4 the new directory gets the old one's inode number, once the daemon has let go of that.
+fn a_directory_that_is_made_again_is_still_followed() {
+    sh("mkdir -p source/a source/many; cd source/many; seq 300 | xargs touch");
+    let mount = Mount::granting(&[]);
+    sh("stat mnt/a mnt/many/*");
+    mount.freeze();
+    sh("rmdir source/a; mkdir -m 711 source/a");
+    mount.signal(Signal::CONT);
+    wait_until("the new directory", || sh("stat -c %a mnt/a") == "711\n");
+    put("source/a/file", 0o644, "");
+    sh("stat mnt/a/file; rm source/a/file; touch source/a/other");
+    wait_until("the file to go", || fs::metadata("mnt/a/file").is_err());
+}
+
+fn a_change_through_another_link_shows() {
+    put("source/a/driver", 0o755, program());
+    let _mount = Mount::granting(&[]);
+    assert_eq!(exec_as(STRANGER, "mnt/a/driver"), Ok(true));
+    sh("ln source/a/driver outside; chmod 700 outside; rm outside");
+    wait_until("the refusal", || exec_as(STRANGER, "mnt/a/driver") == Err(Errno::ACCESS));
 }
 
 fn an_open_file_shows_new_contents() {

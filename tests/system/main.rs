@@ -32,6 +32,7 @@ mod policy_file;
 mod probe;
 mod random;
 mod reinstalls;
+mod stalls;
 mod status;
 mod suggest;
 mod takeover;
@@ -57,6 +58,7 @@ modules! {
     probe,
     random,
     reinstalls,
+    stalls,
     status,
     suggest,
     takeover,

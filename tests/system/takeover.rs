@@ -19,7 +19,8 @@ suite! {
         a_restart_fails_no_request_and_loses_no_record, a_crash_leaves_no_caller_hanging,
         changes_made_meanwhile_are_noticed, a_broken_policy_is_no_outage, a_changed_policy_is_applied,
         a_deleted_file_survives_a_restart, state_of_another_version_means_a_new_mount,
-        the_first_version_of_the_state_is_still_read, kills_amid_changes_leave_nothing_stuck;
+        the_first_version_of_the_state_is_still_read, kills_amid_changes_leave_nothing_stuck,
+        a_takeover_that_fails_late_means_a_new_mount;
     [Root, Linux(6, 15)] a_running_driver_gets_its_exit_line;
     [Root, Tool("strace")] a_request_that_was_read_is_answered;
 }
@@ -225,6 +226,19 @@ fn state_of_another_version_means_a_new_mount() {
     assert_eq!(File::open("bound/absent").map_err(errno).err(), Some(Errno::NOTCONN));
     supervisor.restart();
     assert_eq!(supervisor.wait_for(3, "start")[2]["takeover"], true);
+}
+
+/// The list of drivers is written only after the successor has begun to serve.
+fn a_takeover_that_fails_late_means_a_new_mount() {
+    install();
+    let mut supervisor = Supervisor::start(&[]);
+    supervisor.end(Signal::USR2);
+    fs::create_dir(run_directory(&scratch("mnt")).join("drivers.new")).unwrap();
+    supervisor.revive();
+    assert_eq!(exec_as(NOBODY, driver()), Ok(true));
+    assert_eq!(daemon_status(&scratch("mnt"))["takeovers"], 0);
+    supervisor.restart();
+    assert_eq!(daemon_status(&scratch("mnt"))["takeovers"], 1);
 }
 
 /// An upgrade must not drop the mount, so the terms agreed with the kernel are pinned too.

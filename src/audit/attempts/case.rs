@@ -17,7 +17,7 @@ use crate::model::{Caller, Diagnosis, Requester, Text};
 /// How long a caller may be kept waiting, and a line held back.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-type Reply = Box<dyn FnOnce() -> Answer + Send>;
+type Reply = Box<dyn FnOnce(Duration) -> Answer + Send>;
 
 pub struct Case {
     pub office: Arc<Office>,
@@ -85,9 +85,9 @@ impl Case {
     }
 
     /// Lets the caller go on. From here on its id may be somebody else's.
-    pub fn answer(&self) -> Answer {
+    pub fn answer(&self, patience: Duration) -> Answer {
         let reply = self.reply.lock().take();
-        reply.map_or(Answer::AsForeseen, |reply| reply())
+        reply.map_or(Answer::AsForeseen, |reply| reply(patience))
     }
 
     pub fn is_open(&self) -> bool {
@@ -107,7 +107,7 @@ impl Case {
     /// Closes it with none, and lets the caller go on.
     pub fn dismiss(&self) {
         self.draft.lock().take();
-        self.answer();
+        self.answer(Duration::ZERO);
     }
 
     /// Closes it with what little is known, and lets the caller go on.
@@ -120,7 +120,7 @@ impl Case {
                 Diagnosis::unknown(format!("The outcome is not known: {why}."), remedy),
             );
         }
-        self.answer();
+        self.answer(Duration::ZERO);
     }
 
     fn write(&self, draft: Draft, diagnosis: Diagnosis) -> ExecId {

@@ -9,7 +9,6 @@ use std::time::Duration;
 use nix::errno::Errno;
 
 use super::case::Case;
-use super::repeats::Visit;
 use super::{Answer, Clue, Opening, Running, target};
 use crate::inspect::Process;
 use crate::inspect::exec::{self, Scene, Sighting, Stage, Trace};
@@ -18,6 +17,9 @@ use crate::inspect::syscall::{ExecCall, Syscall};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, Pid, Text, reason};
 use crate::policy::{View, verdict};
 use crate::sys::{file, pidfd};
+
+/// How long the RELEASE of a writer that has just closed the file may take to be served.
+const RELEASE_TIME: Duration = Duration::from_millis(300);
 
 /// A thread that is asleep in an exec, and all of it that will be needed after it has gone on.
 struct Suspect<'a> {
@@ -77,40 +79,39 @@ impl<'a> Suspect<'a> {
 
     fn judge(&self) {
         let case = self.case;
-        let trace =
-            matches!(case.clue, Clue::Obstacle | Clue::Symlink).then(|| self.trace()).flatten();
         let is_stopped = |trace: &Trace| {
             matches!(trace.diagnosis.cause, Cause::NotAFile | Cause::NotADirectory)
                 && trace.on_mount.last() == Some(&case.path)
         };
-        let visit = match (&case.clue, &trace) {
-            (Clue::Symlink, Some(_)) | (Clue::Open(Opening::Granted { .. }), _) => Visit::Passing,
-            (Clue::Obstacle, Some(trace)) if is_stopped(trace) => Visit::Last,
-            (Clue::Obstacle | Clue::Symlink, _) => return,
-            (Clue::Missing { was_cached: true }, _) => Visit::LastButOne,
-            _ => Visit::Last,
+        let trace = match case.clue {
+            Clue::Symlink => self.trace(),
+            Clue::Obstacle => self.trace().filter(is_stopped),
+            _ => None,
         };
-        let visits = || {
-            self.trace()
-                .map_or(1, |trace| trace.on_mount.iter().filter(|path| **path == case.path).count())
-        };
-        if !case.office.repeats.begins_exec(
-            self.thread.id,
-            (self.call, self.claim.clone()),
-            &case.path,
-            visit,
-            visits,
-        ) {
+        if trace.is_none() && matches!(case.clue, Clue::Obstacle | Clue::Symlink) {
             return;
         }
+        let Some(itinerary) = case.office.repeats.begin(self.thread.id, self.call, &case.path)
+        else {
+            return;
+        };
+        let mut itinerary = itinerary.lock();
 
         let (target, meant) = self.target();
         case.amend(|draft| draft.target = Text::new(&target));
-        let pidfd = (visit == Visit::Passing && case.office.exits.are_reported())
+        let may_start = matches!(case.clue, Clue::Symlink | Clue::Open(Opening::Granted { .. }));
+        let pidfd = (may_start && case.office.exits.are_reported())
             .then(|| pidfd::open(self.process).ok())
             .flatten();
         let started = Running::now();
-        let diagnosis = trace.map_or_else(|| self.explain(&meant), |trace| trace.diagnosis);
+        let Trace { diagnosis, on_mount, .. } = trace.unwrap_or_else(|| self.explain(&meant));
+        *itinerary = match case.clue {
+            Clue::Missing { was_cached: true } => vec![case.path.clone()],
+            Clue::Symlink => on_mount.into_iter().skip(1).collect(),
+            Clue::Open(_) => on_mount,
+            _ => Vec::new(),
+        };
+        drop(itinerary);
         let pidfd = pidfd.filter(|_| diagnosis.outcome == Outcome::Started);
         if let (Some(id), Some(pidfd)) = (case.record(diagnosis), pidfd) {
             case.office
@@ -141,16 +142,16 @@ impl<'a> Suspect<'a> {
         }
     }
 
-    fn explain(&self, target: &Path) -> Diagnosis {
+    fn explain(&self, target: &Path) -> Trace {
         let stage = match &self.case.clue {
             Clue::Checked(view) => Stage::Refused(view.clone()),
             Clue::Open(Opening::Noexec) => Stage::Noexec,
             Clue::Open(Opening::Busy) => Stage::Busy,
             Clue::Open(Opening::Failed(errno)) | Clue::LookupFailed(errno) => {
-                return source_failure(*errno);
+                return source_failure(*errno).into();
             }
             // The rest takes longer, and needs the caller no more.
-            Clue::Open(Opening::Granted { view, file }) => match self.case.answer() {
+            Clue::Open(Opening::Granted { view, file }) => match self.case.answer(RELEASE_TIME) {
                 Answer::Busy => Stage::Busy,
                 Answer::AsForeseen => Stage::Opened {
                     view: view.clone(),
@@ -188,8 +189,7 @@ impl<'a> Suspect<'a> {
         let needed =
             |path, view: &View| policy.grant_needed(path, view, &self.credentials, Perms::EXECUTE);
         let for_directory = |path| {
-            let fd = file::locate_beneath(served.source(), path).ok()?;
-            let disk = file::protection(&fd, &file::stat(&fd).ok()?).ok()?;
+            let disk = file::protection(file::locate_beneath(served.source(), path).ok()?).ok()?;
             needed(path, &policy.view(path, disk))
         };
         let path = self.case.path.as_path();

@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use nix::errno::Errno;
@@ -111,12 +111,13 @@ impl Auditor {
     }
 
     /// Calls `answer`: at once if `who` is not in an exec, and otherwise soon, on another thread.
+    /// It is told how long it may wait, which is not at all on a thread that other users need.
     pub fn notice(
         &self,
         who: Requester,
         path: PathBuf,
         clue: Clue,
-        answer: impl FnOnce() -> Answer + Send + 'static,
+        answer: impl FnOnce(Duration) -> Answer + Send + 'static,
     ) {
         let is_exec = match &clue {
             Clue::Open(_) => Some(true),
@@ -124,7 +125,7 @@ impl Auditor {
             _ => who.thread.map_or(Some(false), is_in_exec),
         };
         if is_exec == Some(false) {
-            answer();
+            answer(Duration::ZERO);
         } else {
             let (office, is_exec) = (Arc::clone(&self.office), is_exec.is_some());
             self.inspectors.submit(Case::new(office, who, path, clue, is_exec, Box::new(answer)));

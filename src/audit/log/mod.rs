@@ -19,13 +19,13 @@ mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use super::record::Event;
 use crate::model::{Context, Error, Result, Text, Uid};
+use crate::sys::threads;
 
 pub use counters::Counters;
 use file::LogFile;
@@ -102,6 +102,5 @@ impl Drop for Log {
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = thread::Builder::new().name(name.into()).spawn(work);
-    thread.map(drop).cannot(format_args!("start the {name} thread"))
+    threads::spawn(name, work).cannot(format_args!("start the {name} thread"))
 }

@@ -58,7 +58,7 @@ impl Fixture {
 #[test]
 fn two_busy_users_lose_nothing() {
     let fixture = Fixture::new(u64::MAX);
-    thread::scope(|scope| {
+    std::thread::scope(|scope| {
         for event in [exec(1, "a/b", Cause::Ok), exec(2, "a/b", Cause::NoPermission)] {
             let fixture = &fixture;
             scope.spawn(move || (0..3000).for_each(|_| fixture.record(&event)));

@@ -79,6 +79,14 @@ impl State {
         }
     }
 
+    fn watch(&mut self, id: NodeId, fd: &NodeFd) {
+        match self.table.get(id).map(|node| node.inode.is_directory) {
+            Some(true) => self.watches.add_directory(id, fd),
+            Some(false) => self.watches.add_file(id, fd),
+            None => {}
+        }
+    }
+
     fn held(&mut self, id: NodeId) -> Option<NodeFd> {
         self.recent.get(&id).cloned().or_else(|| self.pinned.get(&id)?.upgrade())
     }
@@ -136,7 +144,7 @@ impl Nodes {
             }
         }
         let mut watches = Watches::new();
-        watches.add(NodeId::ROOT, &source);
+        watches.add_directory(NodeId::ROOT, &source);
         let journal = Journal::create(journal, table.records())?;
         let state = State {
             table,
@@ -208,9 +216,8 @@ impl Nodes {
         let id =
             state.identify(&inode, name).unwrap_or_else(|| state.table.add(inode, name.clone()));
         let current = state.table.name_of(id).cloned();
-        let keeps_other_name = current.as_ref().is_some_and(|current| current != name)
-            && !inode.is_directory
-            && stat.links > 1;
+        let keeps_other_name =
+            current.as_ref().is_some_and(|current| current != name) && stat.has_other_names();
         let mut moved_from = None;
         if keeps_other_name {
             state.table.at(name).inspect(|&other| state.table.unname(other));
@@ -222,8 +229,8 @@ impl Nodes {
             node.lookups = node.lookups.saturating_add(1);
         }
         state.save(id);
-        if inode.is_directory {
-            state.watches.add(id, fd);
+        if !state.watches.has(id) {
+            state.watch(id, fd);
         }
         let _evicted = state.hold(id, fd);
         drop(state);
@@ -306,11 +313,18 @@ impl Nodes {
         self.state.lock().watches.are_complete()
     }
 
-    pub fn watch(&self, id: NodeId, dir: &NodeFd) {
-        let mut state = self.state.lock();
-        if state.table.get(id).is_some() {
-            state.watches.add(id, dir);
+    /// Renews the watch on `id`. With no room for a file's, the file is not even opened.
+    pub fn watch(&self, id: NodeId) {
+        let is_directory = self.inode(id).is_some_and(|inode| inode.is_directory);
+        if (is_directory || self.state.lock().watches.has_room_for_files())
+            && let Ok(fd) = self.fd(id)
+        {
+            self.state.lock().watch(id, &fd);
         }
+    }
+
+    pub fn unwatch(&self, id: NodeId) {
+        self.state.lock().watches.remove(id);
     }
 
     pub fn watched(&self, watch: WatchDescriptor) -> Option<NodeId> {

@@ -1,4 +1,4 @@
-//! An inotify watch on the source for each directory that the kernel has cached.
+//! An inotify watch on the source for each directory that the kernel has cached, and for files.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
@@ -11,6 +11,8 @@ use crate::sys::file;
 
 /// Root's watches are shared with the kubelet and systemd, so we take no more than this.
 const MAX_WATCHES: usize = 4096;
+/// A file gets one only while fewer than this are in use.
+const ROOM_FOR_FILES: usize = 1024;
 
 pub const EVENTS: AddWatchFlags = AddWatchFlags::IN_CREATE
     .union(AddWatchFlags::IN_DELETE)
@@ -41,27 +43,42 @@ impl Watches {
         }
     }
 
-    pub fn add(&mut self, id: NodeId, dir: impl AsFd) {
-        if self.has(id) {
+    /// Also for a directory that has a watch, which may have died with an earlier inode.
+    pub fn add_directory(&mut self, id: NodeId, dir: impl AsFd) {
+        let has_room = self.has(id) || self.by_node.len() < MAX_WATCHES;
+        if has_room && self.add(id, dir, EVENTS).is_some() {
+            self.refused.remove(&id);
             return;
         }
-        let inotify = self.inotify.as_ref().filter(|_| self.by_node.len() < MAX_WATCHES);
-        let Some(watch) =
-            inotify.and_then(|inotify| inotify.add_watch(&file::magic_link(&dir), EVENTS).ok())
-        else {
-            if self.refused.is_empty() {
-                tracing::warn!(
-                    "out of inotify watches: some directories are cached for only a moment; see fs.inotify.max_user_watches"
-                );
-            }
-            self.refused.insert(id);
-            return;
-        };
-        self.refused.remove(&id);
-        self.by_node.insert(id, watch);
+        if self.refused.is_empty() {
+            tracing::warn!(
+                "out of inotify watches: some directories are cached for only a moment; see fs.inotify.max_user_watches"
+            );
+        }
+        self.remove(id);
+        self.refused.insert(id);
+    }
+
+    /// Its directory hears nothing of a new hard link, or of a change that is made through one.
+    pub fn add_file(&mut self, id: NodeId, file: impl AsFd) {
+        if self.has_room_for_files() {
+            self.add(id, file, AddWatchFlags::IN_ATTRIB);
+        }
+    }
+
+    pub fn has_room_for_files(&self) -> bool {
+        self.by_node.len() < ROOM_FOR_FILES
+    }
+
+    fn add(&mut self, id: NodeId, fd: impl AsFd, events: AddWatchFlags) -> Option<()> {
+        let watch = self.inotify.as_ref()?.add_watch(&file::magic_link(&fd), events).ok()?;
+        if let Some(dead) = self.by_node.insert(id, watch) {
+            self.by_watch.remove(&dead);
+        }
         if let Some(earlier) = self.by_watch.insert(watch, id) {
             self.by_node.remove(&earlier);
         }
+        Some(())
     }
 
     pub fn remove(&mut self, id: NodeId) {

@@ -9,6 +9,7 @@ use nix::sys::stat::{FchmodatFlags, UtimensatFlags, fchmodat, utimensat};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{fchownat, truncate};
 
+use super::open::reopen;
 use crate::fs::Filesystem;
 use crate::fs::courier::NUDGE_TIME;
 use crate::fs::nodes::{NodeFd, NodeId};
@@ -54,6 +55,8 @@ impl Filesystem {
                 )?;
             }
             if let Some(size) = new.size {
+                // By itself, truncate(2) would wait out a lease.
+                let _writing = reopen(&fd, libc::O_WRONLY)?;
                 truncate(&link, size.try_into().map_err(|_| nix::Error::EFBIG)?)?;
             }
             if new.accessed.is_some() || new.modified.is_some() {

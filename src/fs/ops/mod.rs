@@ -64,6 +64,7 @@ impl Filesystem {
     ) -> Result<T> {
         let sender = Sender::of(who);
         self.authors.credit(
+            self.tree.nodes.source(),
             paths,
             || sender.describe(),
             || {

@@ -92,7 +92,7 @@ impl Filesystem {
         let file = Arc::new(reopen(&fd, libc::O_RDONLY)?);
         // The kernel sees only the writers that came through the mount. Ours it sees too, and those
         // may be closed already as far as the caller is concerned.
-        if !self.handles.is_writing(node) && file::has_writer(&file) == Ok(true) {
+        if !self.handles.is_writing(node) && file::has_writer(&file) == Some(true) {
             return Ok((shown, Runnable::Busy));
         }
         let opened = self.add_handle(who, handle, libc::O_RDONLY, &shown, fd, &file);

@@ -1,19 +1,29 @@
 //! Who last changed a driver through the mount, kept until the watcher has seen the change.
 
 use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::inventory::is_driver_place;
+use crate::fs::nodes::Inode;
 use crate::model::Caller;
+use crate::sys::file;
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 struct Credit {
     author: Caller,
-    is_working: bool,
+    work: Work,
+}
+
+#[derive(PartialEq)]
+enum Work {
+    UnderWay,
+    /// With what it left at the path. Anything else there is somebody else's doing.
+    Done(Option<Inode>),
 }
 
 pub struct Authors(Mutex<LruCache<PathBuf, Credit>>);
@@ -29,6 +39,7 @@ impl Authors {
     /// than the end of the work.
     pub fn credit<T>(
         &self,
+        source: BorrowedFd,
         paths: &[&Path],
         author: impl FnOnce() -> Caller,
         work: impl FnOnce() -> nix::Result<T>,
@@ -41,25 +52,32 @@ impl Authors {
         let put = |path: &&Path| {
             self.0
                 .lock()
-                .put(path.to_path_buf(), Credit { author: author.clone(), is_working: true })
+                .put(path.to_path_buf(), Credit { author: author.clone(), work: Work::UnderWay })
         };
         let earlier: Vec<_> = paths.iter().map(put).collect();
         let result = work();
         let mut credits = self.0.lock();
         for (path, earlier) in paths.into_iter().zip(earlier) {
             let own = credits.pop(path);
-            if let Some(credit) = if result.is_ok() { own } else { earlier } {
-                credits.put(path.to_owned(), Credit { is_working: false, ..credit });
+            let done = |credit| Credit { work: Work::Done(occupant(source, path)), ..credit };
+            let earlier = earlier.filter(|credit| credit.work != Work::UnderWay);
+            if let Some(credit) = if result.is_ok() { own.map(done) } else { earlier } {
+                credits.put(path.to_owned(), credit);
             }
         }
         result
     }
 
-    pub(super) fn take(&self, path: &Path) -> Option<Caller> {
+    pub(super) fn take(&self, source: BorrowedFd, path: &Path) -> Option<Caller> {
         let mut credits = self.0.lock();
-        match credits.peek(path)? {
-            Credit { author, is_working: true } => Some(author.clone()),
-            _ => credits.pop(path).map(|credit| credit.author),
+        if let Credit { author, work: Work::UnderWay } = credits.peek(path)? {
+            return Some(author.clone());
         }
+        let credit = credits.pop(path)?;
+        (credit.work == Work::Done(occupant(source, path))).then_some(credit.author)
     }
+}
+
+fn occupant(source: BorrowedFd, path: &Path) -> Option<Inode> {
+    file::locate_beneath(source, path).and_then(file::stat).ok().as_ref().map(Inode::from)
 }

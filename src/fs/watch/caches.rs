@@ -35,7 +35,7 @@ impl Caches {
 
     /// Returns when to come back, if something is left to do.
     pub fn update(&mut self, events: impl Iterator<Item = InotifyEvent>) -> Option<Instant> {
-        let mut directories = HashSet::new();
+        let mut changed = HashSet::new();
         for event in events {
             if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
                 tracing::warn!(
@@ -43,16 +43,21 @@ impl Caches {
                 );
                 self.distrust_all();
             }
-            let Some(directory) = self.fs.tree.nodes.watched(event.wd) else { continue };
+            let Some(watched) = self.fs.tree.nodes.watched(event.wd) else { continue };
+            // The inode is gone, but the node may live on in another that has its name and number.
+            if event.mask.contains(AddWatchFlags::IN_IGNORED) {
+                self.fs.tree.nodes.unwatch(watched);
+                self.distrust(self.fs.tree.nodes.subtree(watched));
+            }
             if event.name.is_none() || !event.mask.intersects(WRITTEN | AddWatchFlags::IN_ATTRIB) {
-                directories.insert(directory);
+                changed.insert(watched);
             }
             if let Some(leaf) = event.name {
-                *self.names.entry(Name::new(directory, leaf)).or_default() |=
+                *self.names.entry(Name::new(watched, leaf)).or_default() |=
                     event.mask.intersects(WRITTEN);
             }
         }
-        self.outdate(directories);
+        self.outdate(changed);
         for (name, written) in std::mem::take(&mut self.names) {
             self.check(name, written);
         }
@@ -66,16 +71,16 @@ impl Caches {
         (!self.names.is_empty() || !self.nodes.is_empty()).then(|| Instant::now() + RETRY_AFTER)
     }
 
-    /// For when events have been missed.
     pub fn distrust_all(&mut self) {
+        self.distrust(self.fs.tree.nodes.all());
+    }
+
+    /// For nodes whose events have been missed.
+    fn distrust(&mut self, ids: Vec<NodeId>) {
         let fs = Arc::clone(&self.fs);
         let nodes = &fs.tree.nodes;
-        let all = nodes.all();
-        for &id in all.iter().filter(|&&id| nodes.inode(id).is_some_and(|inode| inode.is_directory))
-        {
-            _ = nodes.fd(id).map(|directory| nodes.watch(id, &directory));
-        }
-        for id in all {
+        ids.iter().for_each(|&id| nodes.watch(id));
+        for id in ids {
             match nodes.name_of(id) {
                 Some(name) => self.check(name, true),
                 None => nodes.vacant_name_of(id).into_iter().for_each(|name| self.forget(name)),

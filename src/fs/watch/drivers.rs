@@ -100,8 +100,7 @@ impl Drivers {
         let new = self.fs.tree.policy();
         for driver in self.inventory.below(Path::new("")) {
             let gains = |path| {
-                let (fd, stat) = self.look(path)?;
-                let disk = file::protection(fd, &stat).ok()?;
+                let disk = file::protection(self.look(path)?.0).ok()?;
                 let [old, new] = [old, &new]
                     .map(|policy| policy.view(path, disk.clone()).shown.acl_or_base().named);
                 Some(
@@ -148,20 +147,18 @@ impl Drivers {
         // A directory comes before what is in it, and adds that.
         while let Some((path, reason)) = self.suspect.pop_first() {
             let found = self.look(&path);
-            let author = self.fs.authors.take(&path).or(reason.author.clone());
+            let driver = found.as_ref().filter(|(_, stat)| is_driver(&path, stat));
+            if driver.is_some_and(|(fd, stat)| is_being_written(fd, stat)) {
+                unfinished.insert(path, reason);
+                continue;
+            }
+            let author = self.fs.authors.take(self.fs.tree.source(), &path).or(reason.author);
             let reason = Reason { author, ..reason };
             if path.iter().count() < 2 {
                 let directory = found.as_ref().filter(|(_, stat)| stat.kind == FileKind::Directory);
                 self.examine_directory(&path, directory.map(|(fd, _)| fd), &reason);
             }
-            match found.filter(|(_, stat)| is_driver(&path, stat)) {
-                Some((fd, stat)) if is_being_written(&fd, &stat) => {
-                    _ = unfinished.insert(path, reason)
-                }
-                driver => {
-                    self.conclude(&path, driver.map(|(fd, stat)| Version::of(fd, &stat)), reason)
-                }
-            }
+            self.conclude(&path, driver.map(|(fd, stat)| Version::of(fd, stat)), reason);
         }
         self.suspect = unfinished;
         self.due =
@@ -260,5 +257,5 @@ impl Drivers {
 
 fn is_being_written(fd: &OwnedFd, stat: &Stat) -> bool {
     let open = || file::reopen(fd, OFlag::O_RDONLY | OFlag::O_NONBLOCK);
-    stat.kind == FileKind::Regular && open().and_then(|file| file::has_writer(&file)) == Ok(true)
+    stat.kind == FileKind::Regular && open().is_ok_and(|file| file::has_writer(&file) == Some(true))
 }

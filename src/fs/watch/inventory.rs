@@ -49,7 +49,8 @@ impl Version {
         let nanos = |time: SystemTime| {
             jiff::Timestamp::try_from(time).map_or(0, jiff::Timestamp::as_nanosecond)
         };
-        let acl = file::protection(fd, stat).ok().and_then(|disk| disk.acl).map(|acl| acl.encode());
+        let acl =
+            file::protection_given(fd, stat).ok().and_then(|disk| disk.acl).map(|acl| acl.encode());
         Self {
             contents: (stat.inode, stat.birth, stat.size, nanos(stat.modified)),
             permissions: (stat.mode.bits(), stat.owner, stat.group, acl),

@@ -85,7 +85,7 @@ pub fn discover() -> Result<Vec<Consumer>> {
     let host = Table::own()?;
     let is_candidate = |process: &Process| {
         process.read("comm").is_ok_and(|comm| claim::is_candidate(&comm))
-            && process.is_in_our_user_namespace()
+            && process.shares_our_namespace("user")
     };
     let claims_of = |process: Process| claims(&process).into_iter().map(move |c| (process.id, c));
     let mut claims: Vec<_> = Process::all().filter(is_candidate).flat_map(claims_of).collect();
@@ -141,8 +141,7 @@ impl Consumer {
             .cannot(&action)?
             .map_or_else(|| root.absolute(&claim.directory), |path| path.as_path().to_owned());
 
-        let ours = std::fs::read_link("/proc/self/ns/mnt").ok().map(Text::new);
-        let is_on_host = process.read_link("ns/mnt").ok() == ours;
+        let is_on_host = process.shares_our_namespace("mnt");
         let mount = table.mount_at(&directory).cloned();
         let sight = match &mount {
             Some(mount) => sight(mount, &directory, host),

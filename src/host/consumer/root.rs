@@ -51,8 +51,7 @@ impl Root {
     }
 
     pub fn protection(&self, path: &Path) -> nix::Result<Protection> {
-        let fd = self.locate(path)?;
-        file::protection(&fd, &file::stat(&fd)?)
+        file::protection(self.locate(path)?)
     }
 
     pub fn allows(&self, inode: &Protection, want: Perms) -> bool {
@@ -75,7 +74,7 @@ impl Root {
     /// A process must not get root to read for it what it could not read itself.
     fn readable(&self, path: &Path, kind: FileKind) -> Option<OwnedFd> {
         let fd = self.locate(path).ok()?;
-        let inode = file::protection(&fd, &file::stat(&fd).ok()?).ok()?;
+        let inode = file::protection(&fd).ok()?;
         let may_search =
             |dir| self.protection(dir).is_ok_and(|dir| self.allows(&dir, Perms::EXECUTE));
         let real = self.resolve(path);

@@ -94,7 +94,7 @@ fn watches_beneath(consumer: &Consumer, mount: &Checkup) -> bool {
     let watches = || {
         let remote = Remote::connect(mount.device?).ok()?;
         let real = file::stat_cached(remote.source(), "".as_ref()).ok()?;
-        let device = real.device.major << 20 | real.device.minor;
+        let device = real.device.internal_number();
         let watch = format!(" ino:{:x} sdev:{device:x} ", real.inode);
         let fds = std::fs::read_dir(format!("/proc/{}/fdinfo", consumer.process.id)).ok()?;
         let mut infos = fds.filter_map(|fd| std::fs::read_to_string(fd.ok()?.path()).ok());

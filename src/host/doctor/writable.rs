@@ -1,7 +1,6 @@
 //! Whoever can change a granted driver can run code as the controller manager, and as the kubelet.
 
 use std::fs;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,7 +14,6 @@ use crate::policy::Access;
 use crate::sys::{confine, file};
 
 const PATIENCE: Duration = Duration::from_secs(5);
-const WRITE: Perms = Perms::from_bits(2);
 
 /// Each file that a grant lets somebody execute, and each directory that could hold one, if an
 /// ordinary user can write it.
@@ -27,7 +25,7 @@ pub fn find(mount: &Checkup) -> Result<Vec<Finding>> {
         let (policy, mut ahead, mut findings) = (remote.policy(), vec![PathBuf::new()], Vec::new());
         while let Some(path) = ahead.pop() {
             let Ok(fd) = file::locate_beneath(remote.source(), &path) else { continue };
-            let Ok(disk) = protection(&fd) else { continue };
+            let Ok(disk) = file::protection(&fd) else { continue };
             if !policy.covering(&path, &disk).iter().any(|(it, _)| it.access == Access::Execute) {
                 continue;
             }
@@ -48,21 +46,17 @@ pub fn find(mount: &Checkup) -> Result<Vec<Finding>> {
     }))
 }
 
-fn protection(fd: impl AsFd) -> nix::Result<Protection> {
-    file::protection(&fd, &file::stat(&fd)?)
-}
-
 fn judge(disk: &Protection, path: &Path) -> Option<Finding> {
     let acl = disk.acl_or_base();
     // With an ACL, the group bits are its mask.
-    let can_write = |perms: Perms| (perms & disk.mode.group()).contains(WRITE);
+    let can_write = |perms: Perms| (perms & disk.mode.group()).contains(Perms::WRITE);
     let entries = acl.named.into_iter().chain([(Principal::Group(disk.group), acl.group)]);
     let mut writers: Vec<_> =
         entries.filter(|&(_, it)| can_write(it)).map(|(who, _)| who).collect();
     // An owner can change the mode.
     writers.insert(0, Principal::User(disk.owner));
     let who = match writers.into_iter().find(|&who| !is_root(who)) {
-        _ if disk.mode.other().contains(WRITE) => "Any user".to_owned(),
+        _ if disk.mode.other().contains(Perms::WRITE) => "Any user".to_owned(),
         Some(Principal::User(uid)) => format!("Uid {uid}"),
         Some(Principal::Group(gid)) => format!("Any member of gid {gid}"),
         None => return None,

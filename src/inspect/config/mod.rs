@@ -19,7 +19,6 @@ pub use accounts::{group_id, primary_and_groups, user_id};
 pub use survey::{Survey, survey};
 
 /// As many symlinks as the kernel follows in one path.
-const MAX_SYMLINKS: u32 = 40;
 
 #[derive(Clone, Debug)]
 pub struct Loaded {
@@ -139,7 +138,7 @@ fn weak_step(path: &Path, symlinks: &mut u32) -> Option<String> {
         }
         let target = step.parent()?.join(fs::read_link(step).ok()?);
         *symlinks += 1;
-        if *symlinks > MAX_SYMLINKS {
+        if *symlinks > super::MAX_SYMLINKS {
             return Some("there are too many symlinks on the way to it".into());
         }
         weak_step(&target.components().collect::<std::path::PathBuf>(), symlinks)

@@ -19,7 +19,6 @@ use crate::sys::file;
 const MAX_FILES: usize = 100_000;
 const MAX_DEPTH: usize = 64;
 const NO_ID: u32 = u32::MAX;
-const WRITE: Perms = Perms::from_bits(2);
 
 #[derive(Default, Serialize)]
 pub struct Survey {
@@ -128,7 +127,7 @@ impl Walk {
     }
 
     fn examine(&mut self, fd: BorrowedFd, path: &Path, visitors: &[Visitor]) -> io::Result<()> {
-        let disk = file::protection(fd, &file::stat(fd)?)?;
+        let disk = file::protection(fd)?;
         self.note_grants(path, &disk);
         self.note_exposure(path, &disk, visitors);
         if disk.kind != FileKind::Directory {
@@ -189,7 +188,7 @@ impl Walk {
         let (mut users, mut groups, mut all) = (Vec::new(), Vec::new(), Perms::NONE);
         for visitor in visitors.iter().filter(|it| it.is_new_here && disk.kind != FileKind::Symlink)
         {
-            let open = [Perms::READ, WRITE, Perms::EXECUTE].into_iter();
+            let open = [Perms::READ, Perms::WRITE, Perms::EXECUTE].into_iter();
             let open = open.filter(|&bit| visitor.may(disk, bit)).fold(Perms::NONE, |a, b| a | b);
             let own =
                 covering.iter().filter(|(it, _)| it.principals().any(|who| who == visitor.who));

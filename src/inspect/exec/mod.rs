@@ -61,8 +61,9 @@ pub enum Stage {
     Opened { view: View, file: Arc<File>, grant: Option<String> },
 }
 
-/// The verdict on an exec of `target`, which is the sighted path or one below it.
-pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Diagnosis {
+/// The verdict on an exec of `target`, which is the sighted path or one below it. The trace
+/// begins after the sighting.
+pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Trace {
     let subject = Subject { path: sighting.path.clone(), place: Place::Mount };
     let is_last = sighting.path == target;
     let problem = match &sighting.stage {
@@ -85,13 +86,13 @@ pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Diagnosis {
             let program = Opened { subject, view: view.clone(), file: Arc::clone(file), served };
             let mut walker = Walker::hurried(scene, grant.clone());
             let end = launch::launch(&mut walker, program, Text::new(target));
-            return walker.conclude(end).diagnosis;
+            return walker.conclude(end);
         }
     };
-    subject.has(problem).diagnosis(None)
+    subject.has(problem).diagnosis(None).into()
 }
 
-/// A whole exec, worked out from its path.
+/// The course of an exec.
 pub struct Trace {
     pub diagnosis: Diagnosis,
     /// What the diagnosis puts into words, unless all is well.
@@ -100,6 +101,12 @@ pub struct Trace {
     /// mount, and of the node there at which the exec fails, if it does.
     pub on_mount: Vec<PathBuf>,
     pub steps: Vec<Step>,
+}
+
+impl From<Diagnosis> for Trace {
+    fn from(diagnosis: Diagnosis) -> Self {
+        Self { diagnosis, fault: None, on_mount: Vec::new(), steps: Vec::new() }
+    }
 }
 
 /// What an execve of `path` would come to.

@@ -155,7 +155,7 @@ impl Node<'_> {
     }
 
     pub fn view(&self) -> Result<View> {
-        let disk = file::protection(&self.fd, &self.stat).map_err(unexamined)?;
+        let disk = file::protection_given(&self.fd, &self.stat).map_err(unexamined)?;
         Ok(match &self.site {
             Site::Served { served, path, .. } => served.policy().view(path, disk),
             _ => View { shown: disk.clone(), disk },
@@ -188,14 +188,4 @@ pub fn open_quietly(fd: impl AsFd) -> nix::Result<File> {
         Err(Errno::EPERM) => file::reopen(&fd, flags),
         result => result,
     }
-}
-
-/// Whether `file` is open for writing. Only its owner and root can find out.
-pub fn has_writer(file: &File, filesystem: &Statfs) -> Option<bool> {
-    const NFS: u32 = 0x6969;
-    const CIFS: u32 = 0xff53_4d42;
-    const SMB2: u32 = 0xfe53_4d42;
-    // These refuse a lease whenever the server has not delegated the file.
-    let is_remote = matches!(filesystem.filesystem_type().0 as u32, NFS | CIFS | SMB2);
-    if is_remote { None } else { file::has_writer(file).ok() }
 }

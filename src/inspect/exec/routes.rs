@@ -25,6 +25,8 @@ use crate::policy::View;
 use crate::sys::file::{self, Stat};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+/// Of all the paths in one route.
+const MAX_BYTES: usize = 1024;
 
 /// Timestamps are coarse: an inode that has just changed may change again and keep its ctime.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
@@ -90,6 +92,8 @@ impl Key {
     /// `trail` ends at the file, which the caller may execute.
     pub fn remember(self, trail: Trail, view: &View) {
         if let Some(mut directories) = trail.0
+            && directories.iter().map(|(path, _)| path.as_os_str().len()).sum::<usize>()
+                <= MAX_BYTES
             && let Some(file) = directories.pop()
         {
             KNOWN.lock().put(self, Arc::new(Route { directories, file, view: view.clone() }));
@@ -116,7 +120,7 @@ impl Route {
         (Stamp::from(&node::peek(&fd).ok()?) == *stamp).then_some(())?;
         let (filesystem, file) = (fstatfs(&fd).ok()?, node::open_quietly(&fd).ok()?);
         let is_refused = filesystem.flags().contains(FsFlags::ST_NOEXEC)
-            || node::has_writer(&file, &filesystem) == Some(true);
+            || file::has_writer(&file) == Some(true);
         (!is_refused).then_some(file)
     }
 }

@@ -15,14 +15,16 @@ use super::node::{self, Mounts, Node, Site, unexamined};
 use super::routes::{Key, Trail};
 use super::{Finding, Result, Scene, Step, Trace, host};
 use crate::diagnose::{Place, Problem, Role, Subject, access};
-use crate::inspect::Served;
+use crate::inspect::{MAX_SYMLINKS, Served};
 use crate::model::{Diagnosis, FileKind, Perms, Text};
 use crate::policy::{View, verdict};
 use crate::sys::file;
 use crate::sys::mountinfo::Mount;
 
-const MAX_SYMLINKS: usize = 40;
 const PATH_MAX: usize = 4096;
+/// Symlinks can lead the kernel through 80,000 names, and each would cost us a descriptor.
+const MAX_NAMES: usize = 1024;
+const MAX_DEPTH: usize = 64;
 
 /// Finds the files of one exec, and keeps the account of it.
 pub struct Walker<'a> {
@@ -33,6 +35,8 @@ pub struct Walker<'a> {
     on_mount: Vec<PathBuf>,
     grant: Option<String>,
     trail: Trail,
+    /// How many names have been met, in paths and in symlinks.
+    names: usize,
 }
 
 /// Where one lookup has got to.
@@ -44,6 +48,21 @@ struct Position<'a> {
     grant: Option<String>,
 }
 
+impl<'a> Position<'a> {
+    fn at(here: Node<'a>) -> Self {
+        Self { here, above: Vec::new(), grant: None }
+    }
+
+    fn descend(&mut self, node: Node<'a>) -> Result<()> {
+        if self.above.len() == MAX_DEPTH || node.path.as_os_str().len() >= PATH_MAX {
+            let why = "it lies deeper than execfs follows a path";
+            return Err(self.here.subject().has(Problem::Unexamined(why.into())));
+        }
+        self.above.push(mem::replace(&mut self.here, node));
+        Ok(())
+    }
+}
+
 impl<'a> Walker<'a> {
     pub fn thorough(scene: &'a Scene<'a>, table: &'a [Mount]) -> Self {
         let mounts = Mounts { served: scene.served, table };
@@ -52,7 +71,8 @@ impl<'a> Walker<'a> {
 
     pub fn hurried(scene: &'a Scene<'a>, grant: Option<String>) -> Self {
         let mounts = Mounts { served: scene.served, table: &[] };
-        Self { scene, mounts, steps: None, on_mount: Vec::new(), grant, trail: Trail::IGNORED }
+        let (on_mount, trail) = (Vec::new(), Trail::IGNORED);
+        Self { scene, mounts, steps: None, on_mount, grant, trail, names: 0 }
     }
 
     pub fn conclude(self, end: Result<()>) -> Trace {
@@ -114,9 +134,9 @@ impl<'a> Walker<'a> {
             _ => {}
         }
         let here = if path.has_root() { self.root()? } else { self.working_directory()? };
-        let mut at = Position { here, above: Vec::new(), grant: None };
+        let mut at = Position::at(here);
         // The next name is the last.
-        let mut names: Vec<OsString> = names_in(path.as_os_str()).rev().collect();
+        let mut names = self.names_ahead(path).map_err(|problem| elsewhere(path).has(problem))?;
         let mut links = 0;
         while let Some(name) = names.pop() {
             let directory = self.search(&mut at, &name, &names)?;
@@ -129,7 +149,7 @@ impl<'a> Walker<'a> {
                 _ => self.child(&at.here, &name, names.is_empty())?,
             };
             if node.stat.kind != FileKind::Symlink {
-                at.above.push(mem::replace(&mut at.here, node));
+                at.descend(node)?;
                 continue;
             }
 
@@ -151,9 +171,17 @@ impl<'a> Walker<'a> {
             if target.as_path().has_root() {
                 (at.here, at.above) = (self.root()?, Vec::new());
             }
-            names.extend(names_in(target.as_path().as_os_str()).rev());
+            names.extend(self.names_ahead(target.as_path()).map_err(fault)?);
         }
         Ok(at)
+    }
+
+    /// The names in `path`, last first.
+    fn names_ahead(&mut self, path: &Path) -> std::result::Result<Vec<OsString>, Problem> {
+        let names: Vec<_> = names_in(path.as_os_str()).rev().collect();
+        self.names += names.len();
+        let too_many = || Problem::Unexamined("it takes more names than execfs follows".into());
+        if self.names > MAX_NAMES { Err(too_many()) } else { Ok(names) }
     }
 
     /// Checks that the caller may look up `name` here, with `rest` still to come.
@@ -199,13 +227,13 @@ impl<'a> Walker<'a> {
     fn anchor(&self, at: &mut Position<'a>) -> Option<()> {
         let name = |fd| fs::read_link(file::magic_link(&fd)).ok();
         let (root, cwd) = (name(self.scene.root)?, name(self.scene.cwd?)?);
-        let (mut here, mut above) = (self.root().ok()?, Vec::new());
+        let mut way = Position::at(self.root().ok()?);
         for name in cwd.strip_prefix(root).ok()? {
-            let next = self.mounts.look_up(&here, name).ok()??;
-            above.push(mem::replace(&mut here, next));
+            way.descend(self.mounts.look_up(&way.here, name).ok()??).ok()?;
         }
         let identity = |node: &Node| (node.stat.device, node.stat.inode);
-        (identity(&here) == identity(&at.here)).then(|| (at.here, at.above) = (here, above))
+        (identity(&way.here) == identity(&at.here))
+            .then(|| (at.here, at.above) = (way.here, way.above))
     }
 
     fn open_at(&mut self, at: Position<'a>) -> Result<Opened<'a>> {
@@ -228,7 +256,7 @@ impl<'a> Walker<'a> {
             return Err(fault(Problem::Noexec));
         }
         let file = node.open().map_err(fault)?;
-        match node::has_writer(&file, &filesystem) {
+        match file::has_writer(&file) {
             Some(true) => return Err(fault(Problem::Busy)),
             Some(false) => {}
             None => self.note(&node.path, || Finding::WritersUnknown),

@@ -10,6 +10,7 @@ use nix::sys::prctl;
 use nix::unistd::{self, Gid, Uid};
 
 use crate::model::{Context, Result};
+use crate::sys::{creds, status_words};
 
 /// Where a process lives. The cgroups and namespaces are those in which it differs from us.
 pub struct Quarters {
@@ -40,10 +41,9 @@ pub struct Privileges {
 
 impl Privileges {
     pub fn parse(status: &[u8]) -> Option<Self> {
-        let status = String::from_utf8_lossy(status);
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let field = |name| status_words(status, name)?.next();
         let ids = |name| -> Option<Vec<u32>> {
-            field(name)?.split_whitespace().map(|id| id.parse().ok()).collect()
+            status_words(status, name)?.map(|id| id.parse().ok()).collect()
         };
         let set = |name| u64::from_str_radix(field(name)?, 16).ok();
         Some(Self {
@@ -84,12 +84,8 @@ impl Privileges {
             }
         }
         let sets = [self.effective, self.permitted, self.inheritable & bounding];
-        let halves = [sets.map(|set| set as u32), sets.map(|set| (set >> 32) as u32)];
-        let mut version_3_of_self = [0x2008_0522_u32, 0];
-        // SAFETY: in version 3, capset reads this header and two triples of 32-bit sets.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_capset, version_3_of_self.as_mut_ptr(), halves.as_ptr())
-        })?;
+        let mut halves = [sets.map(|set| set as u32), sets.map(|set| (set >> 32) as u32)];
+        creds::exchange_capabilities(libc::SYS_capset, &mut halves)?;
         let ambient = |operation: libc::c_int, capability| {
             control(libc::PR_CAP_AMBIENT, operation.unsigned_abs().into(), capability)
         };

@@ -7,7 +7,7 @@ mod enter;
 mod run;
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ pub fn within<T: Serialize + DeserializeOwned>(
 ) -> io::Result<Option<T>> {
     let deadline = Instant::now() + patience;
     let (mut reader, writer) = io::pipe()?;
-    let child = fork(|| send(writer, &work()))?;
+    let child = fork(|| super::send_json(writer, &work()))?;
     let mut answer = Vec::new();
     let end = read_until(deadline, usize::MAX, &mut reader, &mut answer);
     if let Ok(End::Closed) = end {
@@ -43,7 +43,8 @@ pub fn within<T: Serialize + DeserializeOwned>(
 /// Runs `work` in a child whose standard streams are `/dev/null`. The parent only drops `work`.
 fn fork(work: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    // SAFETY: the commands that come here have one thread, so no lock is held in the child.
+    // SAFETY: no other thread is at work when a command, or a daemon about to mount, comes here.
+    // So no lock that the child needs is held.
     match unsafe { unistd::fork() }? {
         ForkResult::Parent { child } => Ok(child),
         ForkResult::Child => {
@@ -55,10 +56,6 @@ fn fork(work: impl FnOnce() -> io::Result<()>) -> io::Result<Pid> {
             unsafe { libc::_exit(failed.into()) }
         }
     }
-}
-
-fn send(mut writer: PipeWriter, message: &impl Serialize) -> io::Result<()> {
-    io::Write::write_all(&mut writer, &serde_json::to_vec(message)?)
 }
 
 fn abandon(child: Pid) {

@@ -114,7 +114,7 @@ pub fn abort_connection(device: Device) -> Result<()> {
     })?;
     // SAFETY: the call takes three integers, and returns a new descriptor.
     let connections = unsafe { owned(libc::syscall(libc::SYS_fsmount, fd, CLOEXEC, 0)) }?;
-    let name = format!("{}/abort", device.major << 20 | device.minor);
+    let name = format!("{}/abort", device.internal_number());
     let abort =
         openat(connections, name.as_str(), OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())?;
     std::fs::File::from(abort).write_all(b"1").map_err(super::errno)

@@ -117,6 +117,12 @@ pub fn thread_files(pid: u32, name: &str) -> impl Iterator<Item = String> {
     tasks.filter_map(move |task| fs::read_to_string(task.path().join(name)).ok())
 }
 
+pub fn courier_of(daemon: u32) -> u32 {
+    wait_for("the courier", || {
+        thread_files(daemon, "children").find_map(|pid| pid.trim().parse().ok())
+    })
+}
+
 /// Builds a static program from `tests/fixtures/NAME.c`, in the test's directory.
 pub fn compile(name: &str, options: &[&str]) -> PathBuf {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/{name}.c"));

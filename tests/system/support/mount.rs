@@ -105,6 +105,13 @@ impl Mount {
     }
 
     /// Returns once every thread of the daemon has stopped.
+    /// The daemon's largest resident set so far, in bytes.
+    pub fn peak_memory(&self) -> u64 {
+        let kibibytes =
+            super::sh(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", self.daemon.id()));
+        kibibytes.trim().parse::<u64>().unwrap() << 10
+    }
+
     pub fn freeze(&self) {
         freeze(self.daemon.id());
     }

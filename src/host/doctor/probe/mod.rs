@@ -14,7 +14,7 @@ use super::finding::Finding;
 use crate::host::consumer::Consumer;
 use crate::host::mount_table::rebase;
 use crate::inspect::Process;
-use crate::model::{Context, Result, Text};
+use crate::model::{Context, Result};
 use crate::sys::confine::{self, Limits, Privileges, Quarters};
 use crate::sys::mountinfo;
 
@@ -80,11 +80,8 @@ fn environment(process: &Process) -> io::Result<Vec<u8>> {
 }
 
 fn quarters(process: &Process) -> io::Result<Quarters> {
-    let if_other = |kind: &str| {
-        let link = format!("ns/{kind}");
-        let ours = fs::read_link(Path::new("/proc/self").join(&link)).ok().map(Text::new);
-        (process.read_link(&link).ok() != ours).then(|| process.file(&link))
-    };
+    let if_other =
+        |kind| (!process.shares_our_namespace(kind)).then(|| process.file(&format!("ns/{kind}")));
     let namespaces = ["cgroup", "ipc", "uts", "net", "pid", "mnt"].into_iter().filter_map(if_other);
     Ok(Quarters {
         cgroups: cgroups(process)?,
