@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::Result;
 use parking_lot::Mutex;
 
-use super::nodes::{NodeFd, NodeId, Nodes};
+use super::nodes::{NodeId, Nodes};
 use crate::inspect::Served;
 use crate::model::Device;
 use crate::policy::{Policy, View};
@@ -43,10 +43,10 @@ impl Tree {
     }
 
     pub(super) fn show(&self, id: NodeId) -> Result<Shown> {
-        self.show_fd(id, &self.nodes.fd(id)?)
+        self.show_fd(id, self.nodes.fd(id)?)
     }
 
-    pub(super) fn show_fd(&self, id: NodeId, fd: &NodeFd) -> Result<Shown> {
+    pub(super) fn show_fd(&self, id: NodeId, fd: impl AsFd) -> Result<Shown> {
         // Before the stat: a driver that loses its name in between then still counts as covered.
         let location = self.nodes.location(id);
         let stat = file::stat(fd.as_fd())?;

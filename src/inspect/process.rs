@@ -62,6 +62,17 @@ impl Process {
         Ok(contents)
     }
 
+    /// For a file that the kernel makes in one piece, so that a short read is all of it.
+    pub fn read_record(&self, name: &str) -> io::Result<Vec<u8>> {
+        const USUAL: usize = 2048;
+        let (mut file, mut contents) = (self.file(name)?, vec![0; USUAL]);
+        match file.read(&mut contents)? {
+            USUAL => _ = file.read_to_end(&mut contents)?,
+            length => contents.truncate(length),
+        }
+        Ok(contents)
+    }
+
     /// An `O_PATH` descriptor for what a link such as `root`, `cwd` or `fd/3` leads to.
     pub fn follow(&self, link: &str) -> io::Result<OwnedFd> {
         Ok(openat(&self.dir, link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?)
@@ -73,7 +84,7 @@ impl Process {
 
     pub fn identity(&self) -> io::Result<Identity> {
         let mut identity =
-            Identity::parse(&self.read("status")?).ok_or(io::ErrorKind::InvalidData)?;
+            Identity::parse(&self.read_record("status")?).ok_or(io::ErrorKind::InvalidData)?;
         let capabilities = &mut identity.credentials.capabilities;
         if *capabilities != Capabilities::NONE && !self.shares_our_namespace("user") {
             *capabilities = Capabilities::NONE;
@@ -88,7 +99,7 @@ impl Process {
     }
 
     pub fn container(&self) -> Container {
-        self.read("cgroup").map(|cgroup| Container::parse(&cgroup)).unwrap_or_default()
+        self.read_record("cgroup").map(|cgroup| Container::parse(&cgroup)).unwrap_or_default()
     }
 
     pub fn mounts(&self) -> io::Result<Vec<Mount>> {

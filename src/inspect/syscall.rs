@@ -3,7 +3,7 @@
 //! Of the caller's memory, only the path, two pointers and 16 bytes of the first argument are read.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::FileExt;
 
 use super::Process;
@@ -64,9 +64,7 @@ pub struct Claim {
 
 impl Syscall {
     pub fn of(thread: &Process) -> io::Result<Self> {
-        let mut line = [0; 256];
-        let length = thread.file("syscall")?.read(&mut line)?;
-        Self::parse(&line[..length]).ok_or(io::ErrorKind::InvalidData.into())
+        Self::parse(&thread.read_record("syscall")?).ok_or(io::ErrorKind::InvalidData.into())
     }
 
     pub fn parse(line: &[u8]) -> Option<Self> {

@@ -1,7 +1,7 @@
 //! Extended attributes of the inode behind any descriptor, `O_PATH` included.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStringExt;
 
 use nix::Result;
@@ -30,6 +30,18 @@ fn fetch(call: impl Fn(&mut [u8]) -> isize) -> Result<Vec<u8>> {
 }
 
 pub fn get(fd: impl AsFd, name: &CStr) -> Result<Vec<u8>> {
+    // SAFETY: the name ends in a NUL, and the length is the buffer's.
+    let direct = fetch(|buffer| unsafe {
+        libc::fgetxattr(
+            fd.as_fd().as_raw_fd(),
+            name.as_ptr(),
+            buffer.as_mut_ptr().cast(),
+            buffer.len(),
+        )
+    });
+    if direct != Err(Errno::EBADF) {
+        return direct;
+    }
     let path = path(&fd)?;
     // SAFETY: both strings end in a NUL, and the length is the buffer's.
     fetch(|buffer| unsafe {

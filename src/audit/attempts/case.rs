@@ -1,6 +1,7 @@
 //! One request under inspection. It is answered once and recorded at most once, by its inspector
 //! or at its deadline, whichever comes first.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ type Reply = Box<dyn FnOnce(Duration) -> Answer + Send>;
 pub struct Case {
     pub office: Arc<Office>,
     pub who: Requester,
+    pub thread: io::Result<Process>,
     /// What the request is about, relative to the mount.
     pub path: PathBuf,
     pub clue: Clue,
@@ -46,6 +48,7 @@ impl Case {
     pub fn new(
         office: Arc<Office>,
         who: Requester,
+        thread: io::Result<Process>,
         path: PathBuf,
         clue: Clue,
         is_exec: bool,
@@ -61,6 +64,7 @@ impl Case {
         Self {
             office,
             who,
+            thread,
             path,
             clue,
             deadline: Instant::now() + PATIENCE,
@@ -75,7 +79,7 @@ impl Case {
     /// this block. It counts only while the case is open.
     pub fn identify(&self) -> Option<&Identity> {
         let find_out = || {
-            let thread = Process::open(self.who.thread?).ok()?;
+            let thread = self.thread.as_ref().ok()?;
             let identity = thread.identity().ok()?;
             let caller = thread.describe(&identity);
             self.amend(|draft| draft.caller = caller);

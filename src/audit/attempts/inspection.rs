@@ -1,5 +1,6 @@
 //! What an inspector does with a case. Any step here may block.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use nix::errno::Errno;
 use super::case::Case;
 use super::{Answer, Clue, Opening, Running, target};
 use crate::inspect::Process;
-use crate::inspect::exec::{self, Scene, Sighting, Stage, Trace};
+use crate::inspect::exec::{self, Scene, Stage, Trace};
 use crate::inspect::process::Identity;
 use crate::inspect::syscall::{ExecCall, Syscall};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, Pid, Text, reason};
@@ -21,26 +22,27 @@ use crate::sys::{file, pidfd};
 /// How long the RELEASE of a writer that has just closed the file may take to be served.
 const RELEASE_TIME: Duration = Duration::from_millis(300);
 
-/// A thread that is asleep in an exec, and all of it that will be needed after it has gone on.
+/// A thread that is asleep in an exec.
 struct Suspect<'a> {
     case: &'a Case,
-    thread: Process,
+    thread: &'a Process,
     process: Pid,
-    credentials: Credentials,
+    credentials: &'a Credentials,
     call: ExecCall,
     /// The path that it passed, if that may and can be read.
     claim: Option<Text>,
+}
+
+/// Where a suspect's absolute and relative paths begin.
+struct Place {
     root: OwnedFd,
-    cwd: Option<OwnedFd>,
+    start: Option<OwnedFd>,
 }
 
 pub fn run(case: &Case) {
-    match Suspect::question(case) {
-        Ok(Some(suspect)) => suspect.judge(),
-        Ok(None) => {}
-        Err(error) => {
-            case.give_up(&format!("the caller could not be inspected ({})", reason(error)))
-        }
+    let judged = Suspect::question(case).and_then(|it| it.as_ref().map_or(Ok(()), Suspect::judge));
+    if let Err(error) = judged {
+        case.give_up(&format!("the caller could not be inspected ({})", reason(error)));
     }
     case.dismiss();
 }
@@ -48,8 +50,7 @@ pub fn run(case: &Case) {
 impl<'a> Suspect<'a> {
     /// `None` if the request is not one that ends an exec, or begins it.
     fn question(case: &'a Case) -> io::Result<Option<Self>> {
-        let outside = || io::Error::other("it is outside the daemon's PID namespace");
-        let thread = Process::open(case.who.thread.ok_or_else(outside)?)?;
+        let thread = case.thread.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
         let identity = || case.identify().ok_or(io::ErrorKind::NotFound);
         if let Clue::Checked(view) = &case.clue
             && verdict::check(&view.shown, &identity()?.credentials, Perms::EXECUTE).allowed
@@ -58,7 +59,7 @@ impl<'a> Suspect<'a> {
         }
 
         let call = loop {
-            match Syscall::of(&thread)? {
+            match Syscall::of(thread)? {
                 Syscall::Exec(call) => break call,
                 Syscall::Running if case.is_open() => std::thread::sleep(Duration::from_micros(50)),
                 Syscall::Other if matches!(case.clue, Clue::Open(_)) => {
@@ -68,32 +69,31 @@ impl<'a> Suspect<'a> {
             }
         };
         case.amend(|draft| draft.is_exec = true);
-        let claim = case.office.reads_memory.then(|| call.read_claim(&thread).ok()).flatten();
+        let claim = case.office.reads_memory.then(|| call.read_claim(thread).ok()).flatten();
         case.amend(|draft| draft.verb = claim.as_ref().and_then(|claim| claim.verb));
 
-        let (root, cwd) = (thread.follow("root")?, thread.follow("cwd").ok());
-        let Identity { process, credentials } = identity()?.clone();
+        let &Identity { process, ref credentials } = identity()?;
         let claim = claim.map(|claim| claim.path);
-        Ok(Some(Self { case, thread, process, credentials, call, claim, root, cwd }))
+        Ok(Some(Self { case, thread, process, credentials, call, claim }))
     }
 
-    fn judge(&self) {
+    fn judge(&self) -> io::Result<()> {
         let case = self.case;
         let is_stopped = |trace: &Trace| {
             matches!(trace.diagnosis.cause, Cause::NotAFile | Cause::NotADirectory)
                 && trace.on_mount.last() == Some(&case.path)
         };
         let trace = match case.clue {
-            Clue::Symlink => self.trace(),
-            Clue::Obstacle => self.trace().filter(is_stopped),
+            Clue::Symlink => self.trace()?,
+            Clue::Obstacle => self.trace()?.filter(is_stopped),
             _ => None,
         };
         if trace.is_none() && matches!(case.clue, Clue::Obstacle | Clue::Symlink) {
-            return;
+            return Ok(());
         }
         let Some(itinerary) = case.office.repeats.begin(self.thread.id, self.call, &case.path)
         else {
-            return;
+            return Ok(());
         };
         let mut itinerary = itinerary.lock();
 
@@ -104,7 +104,7 @@ impl<'a> Suspect<'a> {
             .then(|| pidfd::open(self.process).ok())
             .flatten();
         let started = Running::now();
-        let Trace { diagnosis, on_mount, .. } = trace.unwrap_or_else(|| self.explain(&meant));
+        let Trace { diagnosis, on_mount, .. } = trace.map_or_else(|| self.explain(&meant), Ok)?;
         *itinerary = match case.clue {
             Clue::Missing { was_cached: true } => vec![case.path.clone()],
             Clue::Symlink => on_mount.into_iter().skip(1).collect(),
@@ -118,6 +118,7 @@ impl<'a> Suspect<'a> {
                 .exits
                 .watch(Running { id, path: Text::new(target), uid: case.who.uid, started }, pidfd);
         }
+        Ok(())
     }
 
     /// The path for the log, and the path to judge. They differ if only a directory is known.
@@ -133,7 +134,7 @@ impl<'a> Suspect<'a> {
         };
         let claimed = self.claim.as_ref().and_then(|claim| {
             let goes_on = matches!(clue, Clue::Checked(_));
-            target::complete(path, goes_on, claim.as_path(), &self.thread, office.served.device())
+            target::complete(path, goes_on, claim.as_path(), self.thread, office.served.device())
         });
         match claimed {
             Some(target) => (target.clone(), target),
@@ -142,42 +143,51 @@ impl<'a> Suspect<'a> {
         }
     }
 
-    fn explain(&self, target: &Path) -> Trace {
+    fn explain(&self, target: &Path) -> io::Result<Trace> {
+        let path = &self.case.path;
         let stage = match &self.case.clue {
-            Clue::Checked(view) => Stage::Refused(view.clone()),
+            Clue::Open(Opening::Granted { view, file }) => return self.explain_launch(view, file),
+            Clue::Open(Opening::Failed(errno)) | Clue::LookupFailed(errno) => {
+                return Ok(source_failure(*errno).into());
+            }
+            Clue::Checked(view) => Stage::Refused(view),
             Clue::Open(Opening::Noexec) => Stage::Noexec,
             Clue::Open(Opening::Busy) => Stage::Busy,
-            Clue::Open(Opening::Failed(errno)) | Clue::LookupFailed(errno) => {
-                return source_failure(*errno).into();
-            }
-            // The rest takes longer, and needs the caller no more.
-            Clue::Open(Opening::Granted { view, file }) => match self.case.answer(RELEASE_TIME) {
-                Answer::Busy => Stage::Busy,
-                Answer::AsForeseen => Stage::Opened {
-                    view: view.clone(),
-                    file: Arc::clone(file),
-                    grant: self.grant(view),
-                },
-            },
             Clue::Missing { .. } | Clue::Obstacle | Clue::Symlink => Stage::Missing,
         };
-        let sighting = Sighting { path: self.case.path.clone(), stage };
-        self.in_scene(self.cwd.as_ref(), |scene| exec::explain(scene, &sighting, target))
+        Ok(exec::explain(self.credentials, path, stage, target).into())
     }
 
-    fn trace(&self) -> Option<Trace> {
-        let path = self.claim.as_ref()?.as_path();
-        let dir = self.call.dir_fd.map(|fd| self.thread.follow(&format!("fd/{fd}")).ok());
-        let start = dir.as_ref().unwrap_or(&self.cwd).as_ref();
-        Some(self.in_scene(start, |scene| exec::trace(scene, path)))
+    /// Lets the caller go on as soon as it is needed no more.
+    fn explain_launch(&self, view: &View, file: &Arc<File>) -> io::Result<Trace> {
+        let path = &self.case.path;
+        let place = (!exec::starts_unaided(file)).then(|| self.place(None)).transpose()?;
+        Ok(match (self.case.answer(RELEASE_TIME), place) {
+            (Answer::Busy, _) => exec::explain(self.credentials, path, Stage::Busy, path).into(),
+            (Answer::AsForeseen, None) => Diagnosis::ok(self.grant(view)).into(),
+            (Answer::AsForeseen, Some(place)) => self.in_scene(&place, |scene| {
+                exec::trace_opened(scene, path, view.clone(), Arc::clone(file), self.grant(view))
+            }),
+        })
     }
 
-    fn in_scene<T>(&self, cwd: Option<&OwnedFd>, work: impl FnOnce(&Scene) -> T) -> T {
+    fn trace(&self) -> io::Result<Option<Trace>> {
+        let Some(path) = &self.claim else { return Ok(None) };
+        let place = self.place(self.call.dir_fd)?;
+        Ok(Some(self.in_scene(&place, |scene| exec::trace(scene, path.as_path()))))
+    }
+
+    fn place(&self, dir_fd: Option<i32>) -> io::Result<Place> {
+        let start = dir_fd.map_or("cwd".into(), |fd| format!("fd/{fd}"));
+        Ok(Place { root: self.thread.follow("root")?, start: self.thread.follow(&start).ok() })
+    }
+
+    fn in_scene<T>(&self, place: &Place, work: impl FnOnce(&Scene) -> T) -> T {
         let served = [&*self.case.office.served];
         work(&Scene {
-            credentials: &self.credentials,
-            root: self.root.as_fd(),
-            cwd: cwd.map(AsFd::as_fd),
+            credentials: self.credentials,
+            root: place.root.as_fd(),
+            cwd: place.start.as_ref().map(AsFd::as_fd),
             served: &served,
         })
     }
@@ -187,7 +197,7 @@ impl<'a> Suspect<'a> {
         let served = &self.case.office.served;
         let policy = served.policy();
         let needed =
-            |path, view: &View| policy.grant_needed(path, view, &self.credentials, Perms::EXECUTE);
+            |path, view: &View| policy.grant_needed(path, view, self.credentials, Perms::EXECUTE);
         let for_directory = |path| {
             let disk = file::protection(file::locate_beneath(served.source(), path).ok()?).ok()?;
             needed(path, &policy.view(path, disk))

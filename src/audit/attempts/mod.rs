@@ -25,7 +25,7 @@ use super::log::Log;
 use super::record::ExecId;
 use crate::inspect::syscall::Syscall;
 use crate::inspect::{Process, Served};
-use crate::model::{Pid, Requester};
+use crate::model::Requester;
 use crate::policy::{View, verdict};
 use case::Case;
 use exits::Exits;
@@ -119,17 +119,25 @@ impl Auditor {
         clue: Clue,
         answer: impl FnOnce(Duration) -> Answer + Send + 'static,
     ) {
+        if let Clue::Checked(view) = &clue
+            && verdict::surely_executes(&view.shown, who.uid)
+        {
+            answer(Duration::ZERO);
+            return;
+        }
+        let outside = || io::Error::other("it is outside the daemon's PID namespace");
+        let thread = who.thread.ok_or_else(outside).and_then(Process::open);
         let is_exec = match &clue {
             Clue::Open(_) => Some(true),
-            Clue::Checked(view) if verdict::surely_executes(&view.shown, who.uid) => Some(false),
-            _ => who.thread.map_or(Some(false), is_in_exec),
+            _ => thread.as_ref().map_or(Some(false), is_in_exec),
         };
         if is_exec == Some(false) {
             answer(Duration::ZERO);
-        } else {
-            let (office, is_exec) = (Arc::clone(&self.office), is_exec.is_some());
-            self.inspectors.submit(Case::new(office, who, path, clue, is_exec, Box::new(answer)));
+            return;
         }
+        let (office, is_exec) = (Arc::clone(&self.office), is_exec.is_some());
+        let case = Case::new(office, who, thread, path, clue, is_exec, Box::new(answer));
+        self.inspectors.submit(case);
     }
 
     /// Waits until every attempt so far is answered and recorded, and says whether it is.
@@ -149,10 +157,9 @@ impl Auditor {
 }
 
 /// `None` if the thread, which sent its request a moment ago, has still not fallen asleep.
-fn is_in_exec(thread: Pid) -> Option<bool> {
-    let Ok(thread) = Process::open(thread) else { return Some(false) };
+fn is_in_exec(thread: &Process) -> Option<bool> {
     for _ in 0..4 {
-        match Syscall::of(&thread) {
+        match Syscall::of(thread) {
             Ok(Syscall::Running) => std::thread::yield_now(),
             other => return Some(matches!(other, Ok(Syscall::Exec(_)))),
         }

@@ -20,6 +20,8 @@ const GATHER: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 /// A write that takes longer is reported as a stall.
 const STALL: Duration = Duration::from_secs(5);
+/// So many lines may wait to be encoded. Together they cost far less than one at a time.
+const MAX_FRESH: usize = 32;
 
 pub struct Writer {
     host: Text,
@@ -31,6 +33,7 @@ pub struct Writer {
 
 #[derive(Default)]
 struct State {
+    fresh: Vec<(Option<Uid>, Line)>,
     queue: Queue,
     counters: Counters,
     /// Lost, and not yet in a `lost` line.
@@ -47,6 +50,23 @@ impl State {
     fn lose(&mut self, count: u64) {
         self.counters.lost += count;
         self.unreported += count;
+    }
+
+    fn has_lines(&self) -> bool {
+        !self.fresh.is_empty() || !self.queue.is_empty()
+    }
+
+    fn enqueue_fresh(&mut self) {
+        for (lane, line) in std::mem::take(&mut self.fresh) {
+            if let Event::Exec(exec) = &line.event
+                && exec.diagnosis.grant.is_some()
+            {
+                self.queue.reserve_for(exec.caller.uid);
+            }
+            let dropped = encode(&line).map_or(1, |bytes| self.queue.push(lane, bytes));
+            self.lose(dropped);
+            self.counters.count(line);
+        }
     }
 
     fn is_hurried(&self) -> bool {
@@ -67,16 +87,11 @@ impl Writer {
 
     pub fn submit(&self, lane: Option<Uid>, time: Timestamp, event: Event) {
         let line = self.line(time, event);
-        let bytes = encode(&line);
         let mut state = self.state.lock();
-        if let Event::Exec(exec) = &line.event
-            && exec.diagnosis.grant.is_some()
-        {
-            state.queue.reserve_for(exec.caller.uid);
+        state.fresh.push((lane, line));
+        if state.fresh.len() == MAX_FRESH {
+            state.enqueue_fresh();
         }
-        let dropped = bytes.map_or(1, |bytes| state.queue.push(lane, bytes));
-        state.lose(dropped);
-        state.counters.count(line);
         self.rouse(state);
     }
 
@@ -103,7 +118,8 @@ impl Writer {
     }
 
     pub fn counters(&self) -> Counters {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.enqueue_fresh();
         let mut counters = state.counters.clone();
         if let Some(taken) = state.writing_since.map(|start| start.elapsed())
             && taken > STALL
@@ -122,7 +138,7 @@ impl Writer {
         let mut state = self.state.lock();
         loop {
             let (ticket, closed) = (state.flushes_asked, state.closed);
-            if !state.queue.is_empty() || state.unreported > 0 {
+            if state.has_lines() || state.unreported > 0 {
                 self.write_out(&mut state, &mut file, journal);
             }
             state.flushes_done = ticket;
@@ -131,7 +147,7 @@ impl Writer {
                 return;
             }
             self.work.wait_while_for(&mut state, |state| !state.is_hurried(), GATHER);
-            if state.queue.is_empty() && !state.is_hurried() {
+            if !state.has_lines() && !state.is_hurried() {
                 state.asleep = true;
                 match (state.unreported, &state.counters.write_error) {
                     (0, _) => self.work.wait(&mut state),
@@ -144,6 +160,7 @@ impl Writer {
     }
 
     fn write_out(&self, state: &mut MutexGuard<State>, file: &mut LogFile, journal: &Journal) {
+        state.enqueue_fresh();
         let (batch, lost) = (state.queue.take(), state.unreported);
         state.writing_since = Some(Instant::now());
         let (unwritten, error) = MutexGuard::unlocked(state, || self.write(file, batch, lost));

@@ -11,6 +11,7 @@ mod table;
 pub mod watches;
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -31,6 +32,7 @@ use table::{Node, Record, Table};
 use watches::Watches;
 
 const RECENT: NonZeroUsize = NonZeroUsize::new(192).unwrap();
+const PROGRAMS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 pub type NodeFd = Arc<OwnedFd>;
 
@@ -57,6 +59,8 @@ struct State {
     recent: LruCache<NodeId, NodeFd>,
     /// Descriptors that have left `recent`, but that an open file keeps.
     pinned: HashMap<NodeId, Weak<OwnedFd>>,
+    /// Files that were run lately, open for reading: opening is the dearest step of an exec.
+    programs: LruCache<NodeId, Arc<File>>,
     /// Names that a request is changing, on disk first and then here.
     in_flux: Vec<Name>,
     /// How many such changes have begun. Two of them may put a name back as it was.
@@ -152,6 +156,7 @@ impl Nodes {
             watches,
             recent: LruCache::new(RECENT),
             pinned: HashMap::new(),
+            programs: LruCache::new(PROGRAMS),
             in_flux: Vec::new(),
             fluxes: 0,
         };
@@ -209,6 +214,16 @@ impl Nodes {
         }
     }
 
+    /// The open file of `id`, from an earlier exec or else from `open`.
+    pub fn program(&self, id: NodeId, open: impl FnOnce() -> Result<File>) -> Result<Arc<File>> {
+        if let Some(file) = self.state.lock().programs.get(&id) {
+            return Ok(Arc::clone(file));
+        }
+        let file = Arc::new(open()?);
+        let _evicted = self.state.lock().programs.push(id, Arc::clone(&file));
+        Ok(file)
+    }
+
     /// Counts a lookup of `name`, which led to `fd`.
     pub fn found(&self, name: &Name, fd: &NodeFd, stat: &Stat) -> Result<Found> {
         let inode = stat.into();
@@ -247,7 +262,7 @@ impl Nodes {
             state.table.remove(id);
             state.watches.remove(id);
             state.pinned.remove(&id);
-            let _closed = state.recent.pop(&id);
+            let _closed = (state.recent.pop(&id), state.programs.pop(&id));
             drop(state);
         }
     }

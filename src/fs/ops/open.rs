@@ -82,14 +82,14 @@ impl Filesystem {
         node: NodeId,
     ) -> Result<(Shown, Runnable)> {
         let fd = self.tree.nodes.fd(node)?;
-        let shown = self.tree.show_fd(node, &fd)?;
-        if shown.stat.kind != FileKind::Regular {
-            return Err(Errno::ESTALE);
-        }
+        let file = self.tree.nodes.program(node, || match file::stat(&fd)?.kind {
+            FileKind::Regular => reopen(&fd, libc::O_RDONLY),
+            _ => Err(Errno::ESTALE),
+        })?;
+        let shown = self.tree.show_fd(node, &file)?;
         if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) {
             return Ok((shown, Runnable::Noexec));
         }
-        let file = Arc::new(reopen(&fd, libc::O_RDONLY)?);
         // The kernel sees only the writers that came through the mount. Ours it sees too, and those
         // may be closed already as far as the caller is concerned.
         if !self.handles.is_writing(node) && file::has_writer(&file) == Some(true) {

@@ -73,6 +73,14 @@ pub fn launch<'a>(walker: &mut Walker<'a>, mut file: Opened<'a>, mut name: Text)
     Err(program.has(Problem::InterpreterLoop))
 }
 
+/// Whether `file` starts whoever runs it and wherever: a whole, static program for this host.
+pub fn starts_unaided(file: &File) -> bool {
+    matches!(
+        Headers::of(file).and_then(|contents| format::identify(&contents)),
+        Ok(Format::Elf(Program { architecture: Architecture::HOST, loader: None, flaw: None }))
+    )
+}
+
 fn runner(file: &File, name: &Text) -> std::result::Result<Runner, Problem> {
     let contents = Headers::of(file).map_err(unexamined)?;
     let flaw = match format::identify(&contents).map_err(unexamined)? {

@@ -1,7 +1,7 @@
 //! Follows the kernel's exec path for one caller, without running anything.
 //!
-//! [`explain`] starts from what the daemon saw, and [`trace`] from a path. They share every
-//! judgement, and name what is on a served mount by its path there, so they cannot disagree.
+//! [`explain`] and [`trace_opened`] start from what the daemon saw, and [`trace`] from a path. They
+//! share every judgement, and name what is on a served mount by its path there, so they agree.
 
 mod contents;
 mod host;
@@ -22,6 +22,7 @@ use crate::model::{Credentials, Diagnosis, Text};
 use crate::policy::View;
 use crate::sys::mountinfo::Mount;
 use launch::Opened;
+pub use launch::starts_unaided;
 pub use step::{Finding, Step};
 use walk::Walker;
 
@@ -41,55 +42,35 @@ pub struct Scene<'a> {
     pub served: &'a [&'a dyn Served],
 }
 
-/// How far the daemon saw an exec get.
-pub struct Sighting {
-    /// The node that the kernel asked about, relative to the mount.
-    pub path: PathBuf,
-    pub stage: Stage,
-}
-
-pub enum Stage {
+/// Where the daemon saw an exec end.
+pub enum Stage<'a> {
     /// There is no such name.
     Missing,
     /// The kernel will go no further: the permissions say no, or this is the wrong kind of file.
-    Refused(View),
+    Refused(&'a View),
     /// The source is on a `noexec` mount.
     Noexec,
     /// The file is open for writing.
     Busy,
-    /// The kernel has opened the file, and goes on without telling the daemon.
-    Opened { view: View, file: Arc<File>, grant: Option<String> },
 }
 
-/// The verdict on an exec of `target`, which is the sighted path or one below it. The trace
-/// begins after the sighting.
-pub fn explain(scene: &Scene, sighting: &Sighting, target: &Path) -> Trace {
-    let subject = Subject { path: sighting.path.clone(), place: Place::Mount };
-    let is_last = sighting.path == target;
-    let problem = match &sighting.stage {
-        Stage::Missing if sighting.path.iter().any(|name| name.len() > NAME_MAX) => {
-            Problem::NameTooLong
-        }
+/// The verdict on an exec of `target` that got as far as `path`. Both are relative to the mount.
+pub fn explain(caller: &Credentials, path: &Path, stage: Stage, target: &Path) -> Diagnosis {
+    let is_last = path == target;
+    let problem = match stage {
+        Stage::Missing if path.iter().any(|name| name.len() > NAME_MAX) => Problem::NameTooLong,
         Stage::Missing if is_last => Problem::MissingFile,
         Stage::Missing => Problem::MissingDirectory,
         Stage::Refused(view) => {
             let judge = if is_last { access::execute } else { access::search };
-            judge(view, scene.credentials, target).err().unwrap_or_else(|| {
+            judge(view, caller, target).err().unwrap_or_else(|| {
                 Problem::Unexamined("its permissions changed during the exec".into())
             })
         }
         Stage::Noexec => Problem::Noexec,
         Stage::Busy => Problem::Busy,
-        Stage::Opened { view, file, grant } => {
-            // Nothing says which mount was sighted, but a daemon serves only one.
-            let served = scene.served.first().copied();
-            let program = Opened { subject, view: view.clone(), file: Arc::clone(file), served };
-            let mut walker = Walker::hurried(scene, grant.clone());
-            let end = launch::launch(&mut walker, program, Text::new(target));
-            return walker.conclude(end);
-        }
     };
-    subject.has(problem).diagnosis(None).into()
+    Subject { path: path.to_owned(), place: Place::Mount }.has(problem).diagnosis(None)
 }
 
 /// The course of an exec.
@@ -107,6 +88,22 @@ impl From<Diagnosis> for Trace {
     fn from(diagnosis: Diagnosis) -> Self {
         Self { diagnosis, fault: None, on_mount: Vec::new(), steps: Vec::new() }
     }
+}
+
+/// What the kernel does, without telling the daemon, after it has opened `path` on the mount.
+pub fn trace_opened(
+    scene: &Scene,
+    path: &Path,
+    view: View,
+    file: Arc<File>,
+    grant: Option<String>,
+) -> Trace {
+    let subject = Subject { path: path.to_owned(), place: Place::Mount };
+    // Nothing says which mount it is, but a daemon serves only one.
+    let program = Opened { subject, view, file, served: scene.served.first().copied() };
+    let mut walker = Walker::hurried(scene, grant);
+    let end = launch::launch(&mut walker, program, Text::new(path));
+    walker.conclude(end)
 }
 
 /// What an execve of `path` would come to.
