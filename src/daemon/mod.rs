@@ -33,6 +33,8 @@ use registry::Entry;
 use session::Session;
 use state::State;
 
+/// How long a new daemon waits for its log before it says that it is ready.
+const STARTING_TIME: Duration = Duration::from_secs(1);
 /// How long a daemon that is leaving waits for its requests, and then for its log.
 const LEAVING_TIME: Duration = Duration::from_secs(2);
 
@@ -87,6 +89,8 @@ pub fn run(flags: Flags, create: bool) -> Result<(Entry, StopReason)> {
 
 impl Daemon {
     fn serve(self: &Arc<Self>, news: &mpsc::Receiver<News>) -> StopReason {
+        // So that a daemon which dies young has left its `start` line. Callers are served meanwhile.
+        self.fs.auditor.log().flush(STARTING_TIME);
         systemd::tell(&[
             NotifyState::Ready,
             NotifyState::Status(&format!("serving {}", Text::new(&self.entry.mountpoint))),
