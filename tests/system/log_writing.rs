@@ -182,8 +182,9 @@ fn a_full_disk_costs_records_and_no_exec() {
 }
 
 /// A disk with a file open for writing cannot be remounted, so a read-only one takes its place.
+/// It is unmounted lazily, since the daemon may be trying it at that very moment.
 fn so_does_a_read_only_disk() {
-    survives("mkdir -p empty; mount --bind -o ro empty disk", "umount disk");
+    survives("mkdir -p empty; mount --bind -o ro empty disk", "umount --lazy disk");
 }
 
 fn so_does_a_stalled_disk_and_only_for_the_user_who_floods() {
