@@ -6,10 +6,12 @@ pub mod exec;
 #[cfg(test)]
 mod fuzz;
 pub mod process;
+mod sender;
 mod served;
 pub mod syscall;
 
 pub use process::Process;
+pub use sender::Sender;
 pub use served::Served;
 
 /// The kernel follows no more than this in one path.

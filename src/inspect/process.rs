@@ -8,7 +8,7 @@ use nix::fcntl::{OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 
 use super::cgroup::Container;
-use crate::model::{Caller, Capabilities, Credentials, Gid, Pid, Text, Uid};
+use crate::model::{Capabilities, Credentials, Gid, Pid, Text, Uid};
 use crate::sys::mountinfo::{self, Mount};
 use crate::sys::{file, status_words};
 
@@ -104,20 +104,6 @@ impl Process {
 
     pub fn mounts(&self) -> io::Result<Vec<Mount>> {
         Ok(mountinfo::parse(&self.read("mountinfo")?))
-    }
-
-    /// The process as the log describes it.
-    pub fn describe(&self, identity: &Identity) -> Caller {
-        let container = self.container();
-        Caller {
-            pid: Some(identity.process),
-            uid: identity.credentials.uid,
-            gid: identity.credentials.gid,
-            groups: Some(identity.credentials.groups.clone()),
-            exe: self.read_link("exe").ok(),
-            container: container.id,
-            pod_uid: container.pod_uid,
-        }
     }
 }
 

@@ -56,9 +56,9 @@ pub struct ExecCall {
 
 /// What is in the caller's memory. It is the caller's claim, and may have changed since the
 /// kernel read it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Claim {
-    pub path: Text,
+    pub path: Option<Text>,
     pub verb: Option<&'static str>,
 }
 
@@ -96,10 +96,11 @@ impl Syscall {
 
 impl ExecCall {
     /// This can block for ever: the memory may have to be paged in from a stalled filesystem.
-    pub fn read_claim(&self, thread: &Process) -> io::Result<Claim> {
-        let memory = thread.file("mem")?;
-        let path = read_string(&memory, self.path, libc::PATH_MAX as usize)?;
-        Ok(Claim { path: Text::from_bytes(&path), verb: self.read_verb(&memory) })
+    pub fn read_claim(&self, thread: &Process, with_path: bool) -> Claim {
+        let Ok(memory) = thread.file("mem") else { return Claim::default() };
+        let path = with_path.then(|| read_string(&memory, self.path, libc::PATH_MAX as usize).ok());
+        let path = path.flatten().map(|path| Text::from_bytes(&path));
+        Claim { path, verb: self.read_verb(&memory) }
     }
 
     fn read_verb(&self, memory: &File) -> Option<&'static str> {

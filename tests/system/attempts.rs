@@ -114,7 +114,7 @@ fn a_container_is_recognised() {
     put(scratch("source").join(DRIVER), 0o550, SCRIPT);
     let mount = Mount::beside(&[]);
     let (id, pod) = ("0123456789abcdef".repeat(4), "8f0e2a6c-1b3d-4e5f-9a7b-0c1d2e3f4a5b");
-    // A hierarchy of our own, with no controller, which goes away with its mount.
+    // A hierarchy of our own, with no controller. The kernel may keep it, empty, after its mount.
     sh(&format!(
         "mkdir cgroup; mount -t cgroup -o none,name=execfs-test cgroup cgroup; own=$(mktemp -d cgroup/XXXXXX)
         mkdir -p $own/kubepods/burstable/pod{pod}/{id}

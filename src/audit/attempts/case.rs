@@ -1,9 +1,8 @@
 //! One request under inspection. It is answered once and recorded at most once, by its inspector
 //! or at its deadline, whichever comes first.
 
-use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -11,9 +10,8 @@ use parking_lot::Mutex;
 
 use super::{Answer, Clue, Office};
 use crate::audit::record::{Event, Exec, ExecId};
-use crate::inspect::Process;
-use crate::inspect::process::Identity;
-use crate::model::{Caller, Diagnosis, Requester, Text};
+use crate::inspect::Sender;
+use crate::model::{Diagnosis, Text, Uid};
 
 /// How long a caller may be kept waiting, and a line held back.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -22,22 +20,19 @@ type Reply = Box<dyn FnOnce(Duration) -> Answer + Send>;
 
 pub struct Case {
     pub office: Arc<Office>,
-    pub who: Requester,
-    pub thread: io::Result<Process>,
+    pub sender: Sender,
     /// What the request is about, relative to the mount.
     pub path: PathBuf,
     pub clue: Clue,
     pub deadline: Instant,
     time: Timestamp,
     reply: Mutex<Option<Reply>>,
-    identity: OnceLock<Option<Identity>>,
     /// `None` once the case is closed.
     draft: Mutex<Option<Draft>>,
 }
 
 /// As much of the line as is known.
 pub struct Draft {
-    pub caller: Caller,
     pub target: Text,
     pub verb: Option<&'static str>,
     /// The request is known to come from an execve.
@@ -47,49 +42,37 @@ pub struct Draft {
 impl Case {
     pub fn new(
         office: Arc<Office>,
-        who: Requester,
-        thread: io::Result<Process>,
+        sender: Sender,
         path: PathBuf,
         clue: Clue,
         is_exec: bool,
         reply: Reply,
     ) -> Self {
-        let draft = Draft {
-            caller: Caller::anonymous(who.uid, who.gid),
-            target: Text::new(&path),
-            verb: None,
-            is_exec,
-        };
+        let draft = Draft { target: Text::new(&path), verb: None, is_exec };
         let (reply, draft) = (Mutex::new(Some(reply)), Mutex::new(Some(draft)));
         Self {
             office,
-            who,
-            thread,
+            sender,
             path,
             clue,
             deadline: Instant::now() + PATIENCE,
             time: Timestamp::now(),
-            identity: OnceLock::new(),
             reply,
             draft,
         }
     }
 
-    /// Finds out who the caller is, or waits for the thread that is doing so. No caller can make
-    /// this block. It counts only while the case is open.
-    pub fn identify(&self) -> Option<&Identity> {
-        let find_out = || {
-            let thread = self.thread.as_ref().ok()?;
-            let identity = thread.identity().ok()?;
-            let caller = thread.describe(&identity);
-            self.amend(|draft| draft.caller = caller);
-            Some(identity)
-        };
-        self.identity.get_or_init(find_out).as_ref()
+    pub fn uid(&self) -> Uid {
+        self.sender.who.uid
     }
 
-    /// Lets the caller go on. From here on its id may be somebody else's.
+    /// Lets the caller go on, once all is known about it: from then on it is another program.
     pub fn answer(&self, patience: Duration) -> Answer {
+        self.sender.study();
+        self.release(patience)
+    }
+
+    fn release(&self, patience: Duration) -> Answer {
         let reply = self.reply.lock().take();
         reply.map_or(Answer::AsForeseen, |reply| reply(patience))
     }
@@ -104,6 +87,7 @@ impl Case {
 
     /// Closes the case with a line, unless it is closed already.
     pub fn record(&self, diagnosis: Diagnosis) -> Option<ExecId> {
+        self.sender.study();
         let draft = self.draft.lock().take()?;
         Some(self.write(draft, diagnosis))
     }
@@ -111,7 +95,7 @@ impl Case {
     /// Closes it with none, and lets the caller go on.
     pub fn dismiss(&self) {
         self.draft.lock().take();
-        self.answer(Duration::ZERO);
+        self.release(Duration::ZERO);
     }
 
     /// Closes it with what little is known, and lets the caller go on.
@@ -124,15 +108,15 @@ impl Case {
                 Diagnosis::unknown(format!("The outcome is not known: {why}."), remedy),
             );
         }
-        self.answer(Duration::ZERO);
+        self.release(Duration::ZERO);
     }
 
     fn write(&self, draft: Draft, diagnosis: Diagnosis) -> ExecId {
         let id = self.office.next_id();
-        let Draft { caller, target, verb, .. } = draft;
+        let (Draft { target, verb, .. }, caller) = (draft, self.sender.as_known());
         let exec =
             Exec { id: id.clone(), path: target, verb: verb.map(Into::into), caller, diagnosis };
-        self.office.log.record(Some(self.who.uid), self.time, Event::Exec(exec));
+        self.office.log.record(Some(self.uid()), self.time, Event::Exec(exec));
         id
     }
 }

@@ -14,7 +14,7 @@ use super::{Answer, Clue, Opening, Running, target};
 use crate::inspect::Process;
 use crate::inspect::exec::{self, Scene, Stage, Trace};
 use crate::inspect::process::Identity;
-use crate::inspect::syscall::{ExecCall, Syscall};
+use crate::inspect::syscall::{Claim, ExecCall, Syscall};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, Pid, Text, reason};
 use crate::policy::{View, verdict};
 use crate::sys::{file, pidfd};
@@ -29,7 +29,7 @@ struct Suspect<'a> {
     process: Pid,
     credentials: &'a Credentials,
     call: ExecCall,
-    /// The path that it passed, if that may and can be read.
+    /// The path that it passed, if that is needed, and may and can be read.
     claim: Option<Text>,
 }
 
@@ -42,6 +42,7 @@ struct Place {
 pub fn run(case: &Case) {
     let judged = Suspect::question(case).and_then(|it| it.as_ref().map_or(Ok(()), Suspect::judge));
     if let Err(error) = judged {
+        case.sender.study();
         case.give_up(&format!("the caller could not be inspected ({})", reason(error)));
     }
     case.dismiss();
@@ -50,8 +51,8 @@ pub fn run(case: &Case) {
 impl<'a> Suspect<'a> {
     /// `None` if the request is not one that ends an exec, or begins it.
     fn question(case: &'a Case) -> io::Result<Option<Self>> {
-        let thread = case.thread.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
-        let identity = || case.identify().ok_or(io::ErrorKind::NotFound);
+        let thread = case.sender.thread()?;
+        let identity = || case.sender.identity().ok_or(io::ErrorKind::NotFound);
         if let Clue::Checked(view) = &case.clue
             && verdict::check(&view.shown, &identity()?.credentials, Perms::EXECUTE).allowed
         {
@@ -69,11 +70,16 @@ impl<'a> Suspect<'a> {
             }
         };
         case.amend(|draft| draft.is_exec = true);
-        let claim = case.office.reads_memory.then(|| call.read_claim(thread).ok()).flatten();
-        case.amend(|draft| draft.verb = claim.as_ref().and_then(|claim| claim.verb));
+        // The worker, which is reading the rest, would come to this last.
+        case.sender.exe();
+        let Claim { path: claim, verb } = match case.office.reads_memory {
+            // An open is of the file that was meant. Any other request may have stopped short of it.
+            true => call.read_claim(thread, !matches!(case.clue, Clue::Open(_))),
+            false => Claim::default(),
+        };
+        case.amend(|draft| draft.verb = verb);
 
         let &Identity { process, ref credentials } = identity()?;
-        let claim = claim.map(|claim| claim.path);
         Ok(Some(Self { case, thread, process, credentials, call, claim }))
     }
 
@@ -116,7 +122,7 @@ impl<'a> Suspect<'a> {
         if let (Some(id), Some(pidfd)) = (case.record(diagnosis), pidfd) {
             case.office
                 .exits
-                .watch(Running { id, path: Text::new(target), uid: case.who.uid, started }, pidfd);
+                .watch(Running { id, path: Text::new(target), uid: case.uid(), started }, pidfd);
         }
         Ok(())
     }

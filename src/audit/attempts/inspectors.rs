@@ -43,9 +43,9 @@ impl State {
         let index = self
             .waiting
             .iter()
-            .position(|(case, _)| self.busy_with(case.who.uid).len() < PER_USER)?;
+            .position(|(case, _)| self.busy_with(case.uid()).len() < PER_USER)?;
         let (case, ticket) = self.waiting.remove(index)?;
-        self.busy.entry(case.who.uid).or_default().push(case.deadline);
+        self.busy.entry(case.uid()).or_default().push(case.deadline);
         Some((case, ticket))
     }
 
@@ -69,7 +69,7 @@ impl State {
 
     fn lacks_thread_for(&self, uid: Uid) -> bool {
         let idle = self.threads - self.busy.values().map(Vec::len).sum::<usize>();
-        let own_waiting = self.waiting.iter().filter(|(case, _)| case.who.uid == uid).count();
+        let own_waiting = self.waiting.iter().filter(|(case, _)| case.uid() == uid).count();
         self.threads < MAX_THREADS
             && idle < self.waiting.len()
             && self.busy_with(uid).len() + own_waiting <= PER_USER
@@ -90,13 +90,13 @@ impl Inspectors {
     }
 
     pub fn submit(self: &Arc<Self>, case: Case) {
-        let uid = case.who.uid;
+        let uid = case.uid();
         let mut state = self.state.lock();
         let Some(ticket) =
             self.quota.take(uid).filter(|_| !state.is_stuck_for(uid, Instant::now()))
         else {
             drop(state);
-            case.identify();
+            case.sender.study();
             return case.give_up("too many of this user's execs were being inspected at once");
         };
         let case = Arc::new(case);
@@ -114,7 +114,7 @@ impl Inspectors {
             self.deadline_arrived.notify_one();
         }
         // Beside the inspector, on another core: the caller is waiting for both.
-        case.identify();
+        case.sender.study();
     }
 
     pub fn settle(&self, deadline: Instant) -> bool {
@@ -138,7 +138,7 @@ impl Inspectors {
                 self.work_arrived.wait(&mut state);
                 continue;
             };
-            let (uid, deadline) = (case.who.uid, case.deadline);
+            let (uid, deadline) = (case.uid(), case.deadline);
             MutexGuard::unlocked(&mut state, move || {
                 inspection::run(&case);
                 drop((case, ticket));

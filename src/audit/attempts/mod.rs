@@ -24,7 +24,7 @@ use nix::errno::Errno;
 use super::log::Log;
 use super::record::ExecId;
 use crate::inspect::syscall::Syscall;
-use crate::inspect::{Process, Served};
+use crate::inspect::{Process, Sender, Served};
 use crate::model::Requester;
 use crate::policy::{View, verdict};
 use case::Case;
@@ -119,24 +119,18 @@ impl Auditor {
         clue: Clue,
         answer: impl FnOnce(Duration) -> Answer + Send + 'static,
     ) {
-        if let Clue::Checked(view) = &clue
-            && verdict::surely_executes(&view.shown, who.uid)
-        {
-            answer(Duration::ZERO);
-            return;
-        }
-        let outside = || io::Error::other("it is outside the daemon's PID namespace");
-        let thread = who.thread.ok_or_else(outside).and_then(Process::open);
+        let sender = Sender::new(who);
         let is_exec = match &clue {
             Clue::Open(_) => Some(true),
-            _ => thread.as_ref().map_or(Some(false), is_in_exec),
+            Clue::Checked(view) if verdict::surely_executes(&view.shown, who.uid) => Some(false),
+            _ => sender.thread().map_or(Some(false), is_in_exec),
         };
         if is_exec == Some(false) {
             answer(Duration::ZERO);
             return;
         }
         let (office, is_exec) = (Arc::clone(&self.office), is_exec.is_some());
-        let case = Case::new(office, who, thread, path, clue, is_exec, Box::new(answer));
+        let case = Case::new(office, sender, path, clue, is_exec, Box::new(answer));
         self.inspectors.submit(case);
     }
 

@@ -214,14 +214,15 @@ impl Nodes {
         }
     }
 
-    /// The open file of `id`, from an earlier exec or else from `open`.
-    pub fn program(&self, id: NodeId, open: impl FnOnce() -> Result<File>) -> Result<Arc<File>> {
-        if let Some(file) = self.state.lock().programs.get(&id) {
-            return Ok(Arc::clone(file));
-        }
-        let file = Arc::new(open()?);
+    /// The open file of `id`, from an earlier exec.
+    pub fn program(&self, id: NodeId) -> Option<Arc<File>> {
+        self.state.lock().programs.get(&id).cloned()
+    }
+
+    pub fn keep_program(&self, id: NodeId, file: File) -> Arc<File> {
+        let file = Arc::new(file);
         let _evicted = self.state.lock().programs.push(id, Arc::clone(&file));
-        Ok(file)
+        file
     }
 
     /// Counts a lookup of `name`, which led to `fd`.

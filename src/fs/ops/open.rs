@@ -1,6 +1,7 @@
 //! Opening and closing, and the choice between passthrough and the page cache.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -82,14 +83,17 @@ impl Filesystem {
         node: NodeId,
     ) -> Result<(Shown, Runnable)> {
         let fd = self.tree.nodes.fd(node)?;
-        let file = self.tree.nodes.program(node, || match file::stat(&fd)?.kind {
-            FileKind::Regular => reopen(&fd, libc::O_RDONLY),
-            _ => Err(Errno::ESTALE),
-        })?;
-        let shown = self.tree.show_fd(node, &file)?;
-        if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) {
-            return Ok((shown, Runnable::Noexec));
-        }
+        let kept = self.tree.nodes.program(node);
+        let shown = self.tree.show_fd(node, kept.as_ref().map_or(fd.as_fd(), |it| it.as_fd()))?;
+        let file = match kept {
+            // The options of our copy of the source's mount never change.
+            Some(file) => file,
+            None if shown.stat.kind != FileKind::Regular => return Err(Errno::ESTALE),
+            None if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) => {
+                return Ok((shown, Runnable::Noexec));
+            }
+            None => self.tree.nodes.keep_program(node, reopen(&fd, libc::O_RDONLY)?),
+        };
         // The kernel sees only the writers that came through the mount. Ours it sees too, and those
         // may be closed already as far as the caller is concerned.
         if !self.handles.is_writing(node) && file::has_writer(&file) == Some(true) {
