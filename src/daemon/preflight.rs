@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use super::{control, registry};
+use super::{control, registry, unmount};
 use crate::model::{Context, Error, FileKind, Result, Text, reason};
 use crate::policy::config::{Config, Flags};
 use crate::sys::mount::health::{self, Health};
-use crate::sys::{file, mount, mountinfo};
+use crate::sys::{file, mountinfo};
 
 /// The directories of a mount, with no symlink in their paths.
 pub struct Places {
@@ -124,7 +124,7 @@ fn clear(path: &Path) -> Result<()> {
             return Err(Error::failed(format!("{name} is already mounted by execfs")).next(step));
         }
         tracing::warn!("clearing the dead mount that an earlier daemon left at {name}");
-        mount::detach(path).cannot(format_args!("unmount {name}"))?;
+        unmount::detach(path, mount.device)?;
     }
     Ok(())
 }

@@ -44,8 +44,7 @@ impl Entry {
 
     /// Whether the mount point leads to this mount, dead or alive.
     pub fn is_mounted(&self) -> bool {
-        mountinfo::on_top_at(&self.mountpoint)
-            .is_some_and(|mount| mount.is_execfs() && mount.device == self.device)
+        mountinfo::is_execfs_on_top(&self.mountpoint, self.device)
     }
 
     /// Whether `dir`, made absolute, is the source or the mount point.

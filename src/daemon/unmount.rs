@@ -1,16 +1,29 @@
 //! Taking a mount away, from inside its daemon or from outside.
 
+use std::path::Path;
+
 use super::control;
 use super::registry::{self, Entry};
 use crate::model::{Context, Device, Result, Text};
-use crate::sys::mount;
+use crate::sys::{file, mount, mountinfo};
 
 /// Shows the real directory on the host again, at once, whatever state the mount is in. Whoever
 /// holds the mount keeps it, and its daemon exits when the last of them has let go.
 pub fn uncover(entry: &Entry) -> Result<()> {
-    while entry.is_mounted() {
-        mount::detach(&entry.mountpoint)
-            .cannot(format_args!("unmount {}", Text::new(&entry.mountpoint)))?;
+    detach(&entry.mountpoint, entry.device)
+}
+
+/// Takes the execfs mount of `device` off `point`. Its daemon or another command may do so at the
+/// same moment, and whoever comes second must neither fail nor take the mount beneath.
+pub(super) fn detach(point: &Path, device: Device) -> Result<()> {
+    let is_on_top = || mountinfo::is_execfs_on_top(point, device);
+    while is_on_top() {
+        // Checked again once it is held, so that what is held is ours.
+        let detach = |root| if is_on_top() { mount::detach_exactly(&root) } else { Ok(()) };
+        let result = file::locate(point).and_then(detach);
+        if is_on_top() {
+            result.cannot(format_args!("unmount {}", Text::new(point)))?;
+        }
     }
     Ok(())
 }

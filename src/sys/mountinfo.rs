@@ -100,6 +100,11 @@ pub fn on_top_at(point: &Path) -> Option<Mount> {
     crossed(&own().ok()?, point).pop().filter(|mount| mount.point == point).cloned()
 }
 
+/// Whether that is the execfs mount of `device`, dead or alive.
+pub fn is_execfs_on_top(point: &Path, device: Device) -> bool {
+    on_top_at(point).is_some_and(|mount| mount.is_execfs() && mount.device == device)
+}
+
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(field.len());
     loop {

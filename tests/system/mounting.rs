@@ -17,6 +17,7 @@ suite! {
         the_control_socket_is_for_root, a_mount_that_is_hidden_from_above_is_not_in_the_way,
         a_mount_over_the_root_hides_nothing, force_ends_uncovered_mounts_in_turn,
         unmount_says_that_a_mount_is_hidden;
+    [Root, Tool("strace")] two_unmounts_at_once_spare_the_mount_beneath;
 }
 
 fn an_unknown_command_is_bad_usage() {
@@ -67,6 +68,21 @@ fn force_cuts_a_holder_off() {
     execfs(&["unmount", "--force", "source"]).exits(0);
     assert!(mount.daemon.wait().unwrap().success());
     assert_eq!(File::open("held/absent").map_err(errno).err(), Some(Errno::NOTCONN));
+}
+
+/// The command has seen the mount and is about to detach it, when the daemon does so first.
+fn two_unmounts_at_once_spare_the_mount_beneath() {
+    sh("mkdir -p source; mount -t tmpfs beneath source");
+    put("source/file", 0o644, "real");
+    let mut mount = Mount::in_place(&[]);
+    let mut command =
+        tampered("umount2", "delay_enter=2s").args(["unmount", "source"]).spawn().unwrap();
+    wait_until("the command to reach umount2", || {
+        is_in_syscall(command.id(), libc::SYS_umount2) || !is_mounted("source")
+    });
+    assert!(mount.end(Signal::TERM).success());
+    assert!(command.wait().unwrap().success());
+    assert_eq!(fs::read("source/file").unwrap(), b"real");
 }
 
 fn force_ends_uncovered_mounts_in_turn() {

@@ -17,6 +17,7 @@ use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
+use super::file::magic_link;
 use super::fuse::Connection;
 use super::mountinfo::EXECFS_TYPE;
 use super::owned;
@@ -93,6 +94,11 @@ pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
 /// Uncovers `point` at once. Whoever is using the mount goes on using it.
 pub fn detach(point: &Path) -> Result<()> {
     nix::mount::umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)
+}
+
+/// The same for the mount whose root `root` is, and never for one that lay beneath it.
+pub fn detach_exactly(root: &impl AsFd) -> Result<()> {
+    nix::mount::umount2(&magic_link(root), MntFlags::MNT_DETACH)
 }
 
 /// The same as [`abort_connection`], unless it has ended and `device` may be somebody else's.
