@@ -13,7 +13,8 @@ use std::{env, io};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 const INSIDE: &str = "--inside";
-const TIME_LIMIT: &str = "300";
+/// Only a hang should reach it, even on an overloaded machine.
+const TIME_LIMIT: &str = "600";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
