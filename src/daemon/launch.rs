@@ -204,7 +204,7 @@ struct Staging(PathBuf);
 
 impl Staging {
     fn mount(connection: &Connection, source: &Path, config: &Config) -> Result<Self> {
-        let path = Path::new(registry::RUN_DIR).join("staging/mount");
+        let path = PathBuf::from(registry::STAGING);
         while mount::detach(&path).is_ok() {}
         DirBuilder::new()
             .recursive(true)

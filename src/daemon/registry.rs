@@ -12,6 +12,9 @@ use crate::sys::{file, mountinfo};
 
 pub const RUN_DIR: &str = "/run/execfs";
 
+/// Where a new mount is for a moment, before it is at its mount point.
+pub const STAGING: &str = "/run/execfs/staging/mount";
+
 /// A mount that was made and not yet unmounted in order. Its daemon may be dead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {

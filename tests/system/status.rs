@@ -19,6 +19,7 @@ suite! {
     fails_for_a_mount_that_was_unmounted_from_outside,
     fails_when_there_is_no_mount,
     covers_every_mount_or_the_one_named,
+        a_mount_that_is_only_staged_does_not_count,
     leaves_out_the_consumers_of_another_mount_of_the_source,
     tells_any_user_the_health,
     callers_cannot_add_series;
@@ -139,6 +140,14 @@ fn covers_every_mount_or_the_one_named() {
     execfs(&["status"]).exits(1).says("mnt: serving").says("/run/other: dead");
     execfs(&["status", "source"]).exits(0);
     execfs(&["status", "mnt/"]).exits(0);
+}
+
+/// As a starting daemon has it for a moment: not yet recorded, and not yet at its mount point.
+fn a_mount_that_is_only_staged_does_not_count() {
+    let mount = Mount::beside(&[]);
+    fs::remove_file(run_directory(&mount.point).join("mount.json")).unwrap();
+    sh("mount --bind mnt /run/execfs/staging/mount; umount --lazy mnt");
+    execfs(&["status", "source"]).exits(1).says("there is no execfs mount");
 }
 
 fn leaves_out_the_consumers_of_another_mount_of_the_source() {
