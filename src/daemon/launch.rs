@@ -204,7 +204,7 @@ struct Staging(PathBuf);
 
 impl Staging {
     fn mount(connection: &Connection, source: &Path, config: &Config) -> Result<Self> {
-        let path = PathBuf::from(registry::STAGING);
+        let path = registry::staging();
         while mount::detach(&path).is_ok() {}
         DirBuilder::new()
             .recursive(true)

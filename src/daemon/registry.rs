@@ -12,9 +12,6 @@ use crate::sys::{file, mountinfo};
 
 pub const RUN_DIR: &str = "/run/execfs";
 
-/// Where a new mount is for a moment, before it is at its mount point.
-pub const STAGING: &str = "/run/execfs/staging/mount";
-
 /// A mount that was made and not yet unmounted in order. Its daemon may be dead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -29,6 +26,11 @@ pub struct Entry {
 /// Where the files of the mount with this device are.
 pub fn directory(device: Device) -> PathBuf {
     Path::new(RUN_DIR).join(device.to_string())
+}
+
+/// Where a new mount is for a moment, before it is at its mount point.
+pub fn staging() -> PathBuf {
+    Path::new(RUN_DIR).join("staging/mount")
 }
 
 impl Entry {

@@ -19,7 +19,7 @@ suite! {
     fails_for_a_mount_that_was_unmounted_from_outside,
     fails_when_there_is_no_mount,
     covers_every_mount_or_the_one_named,
-        a_mount_that_is_only_staged_does_not_count,
+    a_mount_that_is_only_staged_does_not_count,
     leaves_out_the_consumers_of_another_mount_of_the_source,
     tells_any_user_the_health,
     callers_cannot_add_series;

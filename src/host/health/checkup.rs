@@ -35,7 +35,7 @@ pub fn survey(dir: Option<&Path>) -> Result<Vec<Checkup>> {
     let (entries, units, table) = (registry::all(), expected(), Table::own()?);
     let recorded = entries.iter().map(|it| (&it.source, &it.mountpoint, Some(it.device)));
     let mut places: Vec<_> = recorded.collect();
-    let staging = resolve(registry::STAGING.as_ref());
+    let staging = resolve(&registry::staging());
     for mount in table.mounts.iter().filter(|it| it.is_execfs() && it.point != staging) {
         if places.iter().all(|&(.., device)| device != Some(mount.device)) {
             places.push((&mount.source, &mount.point, Some(mount.device)));

@@ -46,7 +46,7 @@ impl fmt::Display for Health {
 /// This forks, so call it while the process has one thread. Anyone who can reach the
 /// mount point may.
 pub fn check(mountpoint: &Path, device: Device) -> Result<Health> {
-    if mountinfo::on_top_at(mountpoint).is_none_or(|mount| mount.device != device) {
+    if !mountinfo::is_execfs_on_top(mountpoint, device) {
         return Ok(Health::Unmounted);
     }
     ask(mountpoint)
