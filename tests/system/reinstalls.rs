@@ -13,7 +13,8 @@ suite! {
     [Root] through_the_mount, in_the_source, through_the_mount_without_passthrough,
         in_the_source_without_passthrough, a_running_driver_keeps_its_file,
         a_driver_that_is_being_written_is_busy, a_driver_runs_as_soon_as_it_is_closed;
-    [Root, Tool("strace")] with_slow_lookups_through_the_mount, with_slow_lookups_in_the_source;
+    [Root, Tool("strace")] with_slow_lookups_through_the_mount, with_slow_lookups_in_the_source,
+        beside_an_onlooker_through_the_mount, beside_an_onlooker_in_the_source;
 }
 
 /// Runs the driver 3,000 times while Calico's installer swaps two of different sizes in `side`.
@@ -70,6 +71,24 @@ fn with_slow_lookups_through_the_mount() {
 
 fn with_slow_lookups_in_the_source() {
     race("source", &[], slow_lookups());
+}
+
+/// Its lookups of either name are overtaken by the installer and by the exec.
+fn race_beside_an_onlooker(side: &str) {
+    let look = || {
+        for name in ["nodeagent~uds/.uds", DRIVER] {
+            _ = fs::metadata(scratch("mnt").join(name));
+        }
+    };
+    meanwhile(look, || race(side, &[], tampered("openat2", "delay_exit=9000:when=1+3")));
+}
+
+fn beside_an_onlooker_through_the_mount() {
+    race_beside_an_onlooker("mnt");
+}
+
+fn beside_an_onlooker_in_the_source() {
+    race_beside_an_onlooker("source");
 }
 
 fn a_running_driver_keeps_its_file() {

@@ -21,7 +21,7 @@ fn node_journal() {
     for (number, birth) in [(10, 0), (11, 0), (10, 1)] {
         let inode =
             Inode { device: Device { major: 8, minor: 1 }, number, birth, is_directory: true };
-        parent = table.add(inode, Name::new(parent, "a"));
+        parent = table.add(inode, Name::new(parent, "a"), true);
         table.get_mut(parent).unwrap().lookups = 1;
     }
     fuzz::run(&[encode(table.records())], |input| {

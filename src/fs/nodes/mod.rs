@@ -22,7 +22,7 @@ use lru::LruCache;
 use nix::Result;
 use nix::errno::Errno;
 use nix::sys::inotify::{Inotify, WatchDescriptor};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::journal::{self, Journal};
 use crate::model::FileKind;
@@ -70,7 +70,7 @@ struct State {
 /// The result of a lookup.
 pub struct Found {
     pub id: NodeId,
-    /// The node's name is the one that was looked up, and not another hard link.
+    /// The node's name is the one that was looked up, and not another hard link or a newer name.
     pub has_this_name: bool,
     /// The node was known, but not by this name.
     pub moved_from: Option<Name>,
@@ -225,19 +225,25 @@ impl Nodes {
         file
     }
 
-    /// Counts a lookup of `name`, which led to `fd`.
-    pub fn found(&self, name: &Name, fd: &NodeFd, stat: &Stat) -> Result<Found> {
+    /// Counts a lookup of `name` in `parent`, which led to `fd`.
+    pub fn found(&self, parent: &NodeFd, name: &Name, fd: &NodeFd, stat: &Stat) -> Result<Found> {
         let inode = stat.into();
         let mut state = self.state.lock();
-        let id =
-            state.identify(&inode, name).unwrap_or_else(|| state.table.add(inode, name.clone()));
+        let look = || file::stat_cached(parent, &name.leaf).ok();
+        let is_there = renames::is_still_so(&mut state, name, &inode, look);
+        // A deleted file has the grant of its last name, and nothing tells any more which came last.
+        // So each lookup that was overtaken by the deletion gets a node of its own.
+        let is_deleted = !is_there
+            && MutexGuard::unlocked(&mut state, || file::stat(fd)).is_ok_and(|now| now.links == 0);
+        let known = if is_deleted { None } else { state.identify(&inode, name) };
+        let id = known.unwrap_or_else(|| state.table.add(inode, name.clone(), is_there));
         let current = state.table.name_of(id).cloned();
         let keeps_other_name =
             current.as_ref().is_some_and(|current| current != name) && stat.has_other_names();
         let mut moved_from = None;
-        if keeps_other_name {
+        if is_there && keeps_other_name {
             state.table.at(name).inspect(|&other| state.table.unname(other));
-        } else if current.as_ref() != Some(name) {
+        } else if is_there && current.as_ref() != Some(name) {
             moved_from = state.table.get(id).map(|node| node.last_name.clone());
             state.relocate(id, name)?;
         }
@@ -250,7 +256,7 @@ impl Nodes {
         }
         let _evicted = state.hold(id, fd);
         drop(state);
-        Ok(Found { id, has_this_name: !keeps_other_name, moved_from })
+        Ok(Found { id, has_this_name: is_there && !keeps_other_name, moved_from })
     }
 
     pub fn forget(&self, id: NodeId, lookups: u64) {

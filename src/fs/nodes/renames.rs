@@ -4,7 +4,7 @@ use nix::Result;
 use nix::errno::Errno;
 use parking_lot::MutexGuard;
 
-use super::{Name, NodeId, Nodes};
+use super::{Inode, Name, NodeId, Nodes, State};
 use crate::model::FileKind;
 use crate::sys::file::Stat;
 
@@ -32,6 +32,32 @@ pub struct Reconciled {
     pub lost_names: Vec<Name>,
     /// Nodes whose path has changed.
     pub moved: Vec<NodeId>,
+}
+
+/// Whether the table may be told that `name` leads to `inode`, as it did a moment ago.
+///
+/// Looks at the source overtake each other. If the table says otherwise, it may be the one that is
+/// right, and a running exec would lose its grant with the name. So this looks once more.
+pub(super) fn is_still_so(
+    state: &mut MutexGuard<State>,
+    name: &Name,
+    inode: &Inode,
+    look: impl Fn() -> Option<Stat>,
+) -> bool {
+    let belief = |State { table, .. }: &State| {
+        let (node, holder) = (table.numbered_as(inode), table.at(name));
+        (node != holder).then(|| (node.and_then(|id| table.name_of(id).cloned()), holder))
+    };
+    while let Some(before) = belief(state) {
+        if MutexGuard::unlocked(state, &look).is_none_or(|now| !inode.has_number_of(&(&now).into()))
+        {
+            return false;
+        }
+        if belief(state) == Some(before) {
+            break;
+        }
+    }
+    true
 }
 
 impl Nodes {
@@ -76,14 +102,16 @@ impl Nodes {
     pub fn reconcile(
         &self,
         name: &Name,
-        look: impl FnOnce() -> Result<Option<Stat>>,
+        look: impl Fn() -> Result<Option<Stat>>,
     ) -> Result<Reconciled> {
         let mut state = self.state.lock();
         let (before, fluxes) = (state.table.at(name), state.fluxes);
         if state.in_flux.contains(name) {
             return Err(Errno::EAGAIN);
         }
-        let stat = MutexGuard::unlocked(&mut state, look)?;
+        let stat = MutexGuard::unlocked(&mut state, &look)?;
+        let is_there = stat
+            .is_some_and(|stat| is_still_so(&mut state, name, &(&stat).into(), || look().ok()?));
         if (state.table.at(name), state.fluxes) != (before, fluxes) {
             return Err(Errno::EAGAIN);
         }
@@ -100,7 +128,7 @@ impl Nodes {
         }
         let has_one_name =
             stat.is_some_and(|stat| stat.links == 1 || stat.kind == FileKind::Directory);
-        if let Some(id) = now.filter(|_| has_one_name) {
+        if let Some(id) = now.filter(|_| is_there && has_one_name) {
             outcome.lost_names.extend(state.table.name_of(id).cloned());
             _ = state.relocate(id, name);
             outcome.moved.extend(state.table.subtree(id));
@@ -111,19 +139,53 @@ impl Nodes {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+    use std::fs;
     use std::sync::Arc;
 
     use super::*;
+    use crate::fs::nodes::{Found, NodeFd};
     use crate::sys::file;
+
+    /// A directory with the files `draft` and `driver`.
+    struct Source {
+        dir: tempfile::TempDir,
+        nodes: Nodes,
+    }
+
+    fn name(leaf: &str) -> Name {
+        Name::new(NodeId::ROOT, leaf)
+    }
+
+    impl Source {
+        fn new() -> Self {
+            let dir = tempfile::tempdir().unwrap();
+            for leaf in ["draft", "driver"] {
+                fs::write(dir.path().join(leaf), "").unwrap();
+            }
+            let fd = file::locate(dir.path()).unwrap();
+            Self { nodes: Nodes::open(&dir.path().join("journal"), false, fd).unwrap(), dir }
+        }
+
+        /// Makes the first half of a lookup, and returns the second.
+        fn begin_lookup(&self, leaf: &'static str) -> impl FnOnce() -> Found {
+            let fd = NodeFd::new(file::locate(&self.dir.path().join(leaf)).unwrap());
+            let (parent, stat) = (Arc::clone(&self.nodes.source), file::stat(&fd).unwrap());
+            move || self.nodes.found(&parent, &name(leaf), &fd, &stat).unwrap()
+        }
+
+        /// Renames the draft, and looks the driver up.
+        fn install(&self) -> NodeId {
+            fs::rename(self.dir.path().join("draft"), self.dir.path().join("driver")).unwrap();
+            self.begin_lookup("driver")().id
+        }
+    }
 
     #[test]
     fn a_name_that_went_and_came_back_during_a_look_is_kept() {
-        let dir = tempfile::tempdir().unwrap();
-        let journal = dir.path().join("journal");
-        let nodes = Nodes::open(&journal, false, file::locate(dir.path()).unwrap()).unwrap();
-        let [here, there] = ["journal", "other"].map(|leaf| Name::new(NodeId::ROOT, leaf));
-        let fd = Arc::new(file::locate(&journal).unwrap());
-        let id = nodes.found(&here, &fd, &file::stat(&fd).unwrap()).unwrap().id;
+        let source = Source::new();
+        let (nodes, [here, there]) = (&source.nodes, ["driver", "other"].map(name));
+        let id = source.begin_lookup("driver")().id;
         let look = || {
             for (from, to) in [(&here, &there), (&there, &here)] {
                 let _flux = (nodes.changing(from), nodes.changing(to));
@@ -133,5 +195,45 @@ mod tests {
         };
         assert_eq!(nodes.reconcile(&here, look).err(), Some(Errno::EAGAIN));
         assert_eq!(nodes.at(&here), Some(id));
+    }
+
+    #[test]
+    fn a_lookup_that_was_overtaken_leaves_the_new_driver_its_name() {
+        for (leaf, was_known) in
+            [("draft", false), ("draft", true), ("driver", false), ("driver", true)]
+        {
+            let source = Source::new();
+            if was_known {
+                source.begin_lookup(leaf)();
+            }
+            let finish = source.begin_lookup(leaf);
+            let driver = source.install();
+            assert!(!finish().has_this_name, "{leaf} {was_known}");
+            assert_eq!(source.nodes.name_of(driver), Some(name("driver")), "{leaf} {was_known}");
+        }
+    }
+
+    #[test]
+    fn a_deleted_file_is_shown_under_the_name_that_it_was_found_by() {
+        let source = Source::new();
+        source.begin_lookup("draft")();
+        let as_draft = source.begin_lookup("draft");
+        fs::rename(source.dir.path().join("draft"), source.dir.path().join("driver")).unwrap();
+        let as_driver = source.begin_lookup("driver");
+        fs::remove_file(source.dir.path().join("driver")).unwrap();
+        let paths = [as_driver().id, as_draft().id].map(|id| source.nodes.location(id).path);
+        assert_eq!(paths, ["driver", "draft"].map(std::path::PathBuf::from));
+    }
+
+    #[test]
+    fn a_watcher_that_was_overtaken_leaves_the_new_driver_its_name() {
+        let (source, driver) = (Source::new(), Cell::new(None));
+        let look = || {
+            let stat = file::stat_cached(source.nodes.source(), "draft".as_ref()).ok();
+            driver.set(driver.get().or_else(|| Some(source.install())));
+            Ok(stat)
+        };
+        assert_eq!(source.nodes.reconcile(&name("draft"), look).unwrap().lost_names, []);
+        assert_eq!(source.nodes.name_of(driver.get().unwrap()), Some(name("driver")));
     }
 }

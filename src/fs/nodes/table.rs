@@ -164,7 +164,7 @@ impl Table {
     }
 
     /// A new node, with no lookups yet.
-    pub fn add(&mut self, inode: Inode, name: Name) -> NodeId {
+    pub fn add(&mut self, inode: Inode, name: Name, has_name: bool) -> NodeId {
         let own = NodeId(inode.number);
         let is_free =
             own > NodeId::ROOT && own.0 < NodeId::FIRST_SPARE && !self.nodes.contains_key(&own);
@@ -175,7 +175,11 @@ impl Table {
             .map_or(0, |last| last.0.saturating_add(1))
             .max(NodeId::FIRST_SPARE);
         let id = if is_free { own } else { NodeId(spare) };
-        self.insert(id, Node { inode, last_name: name, lookups: 0, has_shown_acl: false }, true);
+        self.insert(
+            id,
+            Node { inode, last_name: name, lookups: 0, has_shown_acl: false },
+            has_name,
+        );
         id
     }
 
@@ -256,7 +260,7 @@ mod tests {
     fn add(table: &mut Table, number: u64, birth: u64, parent: NodeId, leaf: &str) -> NodeId {
         let inode =
             Inode { device: Device { major: 8, minor: 1 }, number, birth, is_directory: true };
-        let id = table.add(inode, Name::new(parent, leaf));
+        let id = table.add(inode, Name::new(parent, leaf), true);
         table.get_mut(id).unwrap().lookups = 1;
         id
     }

@@ -41,7 +41,7 @@ impl Filesystem {
     /// Makes a node of `fd`, which was found at `name` in `parent`.
     pub(super) fn enter(&self, parent: &NodeFd, name: &Name, fd: OwnedFd) -> Result<Entry> {
         let (stat, fd) = (file::stat(&fd)?, Arc::new(fd));
-        let found = self.tree.nodes.found(name, &fd, &stat)?;
+        let found = self.tree.nodes.found(parent, name, &fd, &stat)?;
         if let Some(old) = found.moved_from {
             self.invalidate(self.tree.nodes.subtree(found.id));
             if old != *name {
