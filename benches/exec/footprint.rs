@@ -25,6 +25,10 @@ fn field(text: &str, name: &str) -> f64 {
         .unwrap()
 }
 
+fn mebibytes(pid: u32, name: &str) -> f64 {
+    field(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), name) / 1024.0
+}
+
 fn sum_of_threads(mount: &Mount, file: &str, name: &str) -> f64 {
     processes(mount)
         .into_iter()
@@ -39,14 +43,12 @@ pub fn requests(mount: &Mount) -> f64 {
 
 /// The courier runs the same binary, so only its own pages are added. The journals are in tmpfs.
 pub fn note(report: &mut Report, when: &str, mount: &Mount) {
-    let resident = |pid| {
-        let name = if pid == mount.daemon.id() { "VmRSS:" } else { "RssAnon:" };
-        field(&fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), name)
-    };
+    let resident =
+        |pid| mebibytes(pid, if pid == mount.daemon.id() { "VmRSS:" } else { "RssAnon:" });
     let journals = field(&sh(&format!("du -sk {}", run_directory(&mount.point).display())), "");
     report.figure(
         &format!("Memory {when}"),
-        processes(mount).into_iter().map(resident).sum::<f64>() / 1024.0,
+        processes(mount).into_iter().map(resident).sum(),
         "MiB",
     );
     report.figure(&format!("State in /run {when}"), journals / 1024.0, "MiB");
@@ -121,7 +123,11 @@ pub fn soak(report: &mut Report) {
             });
         }
         if [1, 5, 10].contains(&tenth) {
-            note(report, &format!("after {} execs", tenth * 100_000), mount);
+            let when = format!("after {} execs", tenth * 100_000);
+            note(report, &when, mount);
+            // The kernel evicts pages of the binary as it likes, which could hide a leak.
+            let own = processes(mount).into_iter().map(|pid| mebibytes(pid, "RssAnon:"));
+            report.figure(&format!("Heap and stacks {when}"), own.sum(), "MiB");
         }
     }
     wait_until("a million lines", || {

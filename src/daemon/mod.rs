@@ -27,7 +27,7 @@ use crate::fs::Filesystem;
 use crate::model::{Context, Error, Result, Text};
 use crate::policy::config::Flags;
 use crate::sys::fuse::Connection;
-use crate::sys::{mount, systemd, threads};
+use crate::sys::{heap, mount, systemd, threads};
 pub use preflight::require_root;
 use registry::Entry;
 use session::Session;
@@ -62,6 +62,7 @@ enum News {
 /// Serves a mount until there is a reason to stop. With `create`, it makes missing directories.
 pub fn run(flags: Flags, create: bool) -> Result<(Entry, StopReason)> {
     require_root("mount")?;
+    heap::keep_small();
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, HAND_OVER]);
     signals.thread_block().cannot("block signals")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));

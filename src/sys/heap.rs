@@ -1,14 +1,36 @@
-//! The system's allocator, except that a small block is never resized where it lies.
-//!
-//! glibc's `realloc` puts the offcut in the calling thread's cache for blocks of that size. We
-//! never ask for most of those sizes, so the offcuts stay, and the daemon would creep up by
-//! megabytes as the caches of its threads fill.
+//! Keeping glibc's heap from creeping up in a daemon that runs for months.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
 /// From this size on, glibc can move a block's pages, and need not copy it.
 const LARGE: usize = 128 << 10;
 
+/// Has the end of each thread's heap returned to the kernel whenever it is free.
+///
+/// glibc does that at first, but raises its thresholds to match the largest block that was ever
+/// freed, and fuser frees one of 16 MiB. Setting one of them pins both. Call this while the
+/// process has one thread.
+pub fn keep_small() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes two integers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE as libc::c_int);
+    }
+}
+
+/// Returns the free pages in the middle of the heaps too.
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes an integer, and touches only what is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// The system's allocator, except that a small block is never resized where it lies.
+///
+/// glibc's `realloc` puts the offcut in the calling thread's cache for blocks of that size. We
+/// never ask for most of those sizes, so the offcuts would stay, and add up to megabytes.
 struct Heap;
 
 #[global_allocator]

@@ -6,7 +6,7 @@ pub mod creds;
 pub mod dirents;
 pub mod file;
 pub mod fuse;
-mod heap;
+pub mod heap;
 #[cfg(all(test, fuzzing))]
 pub mod libfuzzer;
 pub mod mount;

@@ -13,6 +13,7 @@ use super::limits::MAX_LINE_BYTES;
 use super::queue::{Batch, Queue};
 use crate::audit::record::{Event, Line, VERSION};
 use crate::model::{Text, Uid, reason};
+use crate::sys::heap;
 
 /// After a write, lines gather for this long, and nobody has to wake the thread for them.
 const GATHER: Duration = Duration::from_millis(20);
@@ -22,6 +23,8 @@ const RETRY: Duration = Duration::from_secs(1);
 const STALL: Duration = Duration::from_secs(5);
 /// So many lines may wait to be encoded. Together they cost far less than one at a time.
 const MAX_FRESH: usize = 32;
+/// So many lines pile up only behind a rotation or a slow disk.
+const BACKLOG: usize = 128;
 
 pub struct Writer {
     host: Text,
@@ -190,7 +193,12 @@ impl Writer {
         }
         let mut rest = lines.as_slice();
         let error = file.append(&mut rest).err().map(reason);
-        (rest.len() as u64, error)
+        let unwritten = rest.len() as u64;
+        if lines.len() >= BACKLOG {
+            drop(lines);
+            heap::trim();
+        }
+        (unwritten, error)
     }
 
     fn line(&self, time: Timestamp, event: Event) -> Line {
