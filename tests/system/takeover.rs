@@ -6,7 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::process::{Command, Stdio};
 
 use rustix::io::Errno;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde_json::json;
 
 use crate::runner::kernel;
@@ -20,7 +21,7 @@ suite! {
         changes_made_meanwhile_are_noticed, a_broken_policy_is_no_outage, a_changed_policy_is_applied,
         a_deleted_file_survives_a_restart, state_of_another_version_means_a_new_mount,
         the_first_version_of_the_state_is_still_read, kills_amid_changes_leave_nothing_stuck,
-        a_takeover_that_fails_late_means_a_new_mount;
+        a_takeover_that_fails_late_means_a_new_mount, a_request_that_a_dying_worker_takes_is_answered;
     [Root, Linux(6, 15)] a_running_driver_gets_its_exit_line;
     [Root, Tool("strace")] a_request_that_was_read_is_answered;
 }
@@ -136,6 +137,34 @@ fn a_request_that_was_read_is_answered() {
     tracer.wait().unwrap();
     supervisor.crash();
     assert_eq!(caller.join().unwrap(), Ok(true));
+}
+
+/// A killed worker still takes a request that has arrived by the time it runs. It can take no page
+/// fault, so the kernel fails the request with EIO unless the worker's buffer is ready for it.
+fn a_request_that_a_dying_worker_takes_is_answered() {
+    install();
+    for _ in 0..rounds(100) {
+        sh("rm -f /run/notify");
+        let mut supervisor = Supervisor::start(&[]);
+        let pid = supervisor.pid();
+        let caller = std::thread::spawn(move || {
+            // On the caller's core, and unable to preempt it, the workers run once it has asked.
+            let (core, mut cores) = (sched_getcpu(), CpuSet::new());
+            cores.set(core);
+            sched_setaffinity(None, &cores).unwrap();
+            sh(&format!(
+                "for worker in $(grep -ls ^fuser- /proc/{pid}/task/*/comm | cut -d/ -f5); do
+                     taskset -pc {core} $worker; chrt --batch -p 0 $worker
+                 done"
+            ));
+            kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+            fs::metadata("mnt/absent").map_err(errno).err()
+        });
+        wait_until("the kill", || thread_files(pid, "status").any(|it| it.contains("State:\tZ")));
+        supervisor.crash();
+        assert_eq!(caller.join().unwrap(), Some(Errno::NOENT));
+        supervisor.end(Signal::TERM);
+    }
 }
 
 fn changes_made_meanwhile_are_noticed() {

@@ -13,9 +13,9 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::mount::{MntFlags, MsFlags};
+use nix::sched::{CloneFlags, clone};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, fork};
 
 use super::file::magic_link;
 use super::fuse::Connection;
@@ -73,17 +73,20 @@ pub fn mount_fuse(
 pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
     let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes()).map_err(|_| Errno::EINVAL);
     let (from, to) = (c_path(from)?, c_path(to)?);
-    // SAFETY: the child makes three system calls, and neither allocates nor takes a lock.
-    let ForkResult::Parent { child } = (unsafe { fork() })? else {
+    let bind = || {
         // SAFETY: the strings end in a NUL, and no descriptor is used again before the exit.
-        unsafe {
+        let failed = unsafe {
             libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, 0);
-            let failed =
-                libc::mount(from.as_ptr(), to.as_ptr(), ptr::null(), libc::MS_BIND, ptr::null())
-                    != 0;
-            libc::_exit(if failed { Errno::last_raw() } else { 0 })
-        }
+            libc::mount(from.as_ptr(), to.as_ptr(), ptr::null(), libc::MS_BIND, ptr::null()) != 0
+        };
+        if failed { Errno::last_raw() as isize } else { 0 }
     };
+    // Not a fork, which would write-protect the workers' buffers. A worker that has been killed can
+    // take no page fault, so a request that it still reads would fail with EIO, and not be resent.
+    let (mut stack, flags) = (vec![0; 64 << 10], CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK);
+    // SAFETY: this thread sleeps until the child has ended, so the child may use its errno and its
+    // locals. The child makes two system calls, neither allocates nor takes a lock, and has room.
+    let child = unsafe { clone(Box::new(bind), &mut stack, flags, Some(libc::SIGCHLD)) }?;
     match waitpid(child, None)? {
         WaitStatus::Exited(_, 0) => Ok(()),
         WaitStatus::Exited(_, errno) => Err(Errno::from_raw(errno)),
