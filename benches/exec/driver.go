@@ -14,5 +14,5 @@ func main() {
 		reply, _ := http.Get(os.Args[2])
 		template.Must(template.New("").Parse(os.Args[3])).Execute(os.Stdout, reply)
 	}
-	json.NewEncoder(os.Stdout).Encode(map[string]string{"status": "Success"})
+	json.NewEncoder(os.Stdout).Encode(map[string]any{"status": "Success", "capabilities": map[string]bool{"attach": false}})
 }

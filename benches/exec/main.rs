@@ -2,9 +2,11 @@
 //!
 //! usage: cargo bench --bench exec -- [--json] [--soak] [WORD...]
 //!
-//! A word picks the parts with that in their name. `docs/limits.md` has the method.
+//! A word picks the parts with that in their name. `EXECFS_BESIDE`, a list like `PATH`, names other
+//! builds to measure in place of the peers. `docs/limits.md` has the method.
 
 mod footprint;
+mod pod;
 mod report;
 #[allow(dead_code, unused_macros)]
 #[path = "../../tests/system/runner.rs"]
@@ -26,7 +28,7 @@ const INSIDE: &str = "--inside";
 
 type Part = (&'static str, fn(&mut Report));
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("go", workloads::go_driver),
     ("shell", workloads::shell_driver),
     ("failures", workloads::failures),
@@ -36,6 +38,7 @@ const PARTS: [Part; 10] = [
     ("files", scale::files),
     ("grants", scale::grants),
     ("footprint", footprint::measure),
+    ("pod", pod::measure),
     // Last, since it moves this process to another cgroup.
     ("narrowed", workloads::narrowed_grant),
 ];
@@ -43,6 +46,10 @@ const PARTS: [Part; 10] = [
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let has = |flag: &str| arguments.iter().any(|argument| argument == flag);
+    if has(pod::ON_NODE) {
+        pod::on_node();
+        return ExitCode::SUCCESS;
+    }
     if !has(INSIDE) {
         return isolate(&arguments);
     }

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+/// The times of each side, by its name. The bare directory comes first.
+pub type Samples = Vec<(String, Vec<Duration>)>;
+
 #[derive(Default, Serialize)]
 pub struct Report {
     comparisons: Vec<Comparison>,
@@ -33,8 +36,7 @@ struct Figure {
 }
 
 impl Report {
-    /// The first samples are the bare directory's.
-    pub fn compare(&mut self, workload: &str, samples: Vec<(String, Vec<Duration>)>) {
+    pub fn compare(&mut self, workload: &str, samples: Samples) {
         let mut sides = samples.into_iter().map(|(side, mut times)| {
             times.sort();
             let at = |percent: usize| times[times.len() * percent / 100].as_secs_f64();

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::footprint;
-use crate::report::Report;
+use crate::report::{Report, Samples};
 use crate::sides::{Side, in_turns, install_go_driver, time};
 use crate::support::*;
 use crate::workloads::compare_execs;
@@ -24,7 +24,7 @@ fn stat(dir: &Path, numbers: std::ops::Range<u32>) -> Duration {
 }
 
 /// Every file of the directory is looked up for the first time, a sample in each turn.
-fn first_stats(sides: &[Side], count: u32) -> Vec<(String, Vec<Duration>)> {
+fn first_stats(sides: &[Side], count: u32) -> Samples {
     let sample = SAMPLE.min(count / 20);
     let calls = std::cell::Cell::new(0);
     in_turns(sides, (count / sample - 1) as usize, |side| {

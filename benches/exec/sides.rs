@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::report::Samples;
 use crate::support::*;
 
 const TUNED: &str = "--map=@root/@nogroup --multithreaded -o allow_other,kernel_cache,attr_timeout=3600,entry_timeout=3600";
@@ -24,10 +25,14 @@ impl Side {
 
     /// As shipped, with a log of its own.
     pub fn execfs(name: &str, options: &[&str]) -> Self {
+        Self::of_build(&binary(), name, options)
+    }
+
+    fn of_build(binary: &Path, name: &str, options: &[&str]) -> Self {
         let (top, source) = (scratch(""), scratch("source"));
         fs::create_dir(name).unwrap();
         std::env::set_current_dir(name).unwrap();
-        let mut daemon = Command::new(binary());
+        let mut daemon = Command::new(binary);
         daemon.stderr(File::create("messages").unwrap());
         let mount = Mount::start_with(daemon, source.to_str().unwrap(), "mnt", options);
         std::env::set_current_dir(top).unwrap();
@@ -44,6 +49,20 @@ impl Side {
 
     /// The bare directory comes first.
     pub fn all() -> Vec<Self> {
+        let mut sides = vec![Self::bare(), Self::execfs("execfs", &[])];
+        match std::env::var_os("EXECFS_BESIDE") {
+            Some(builds) => sides.extend(std::env::split_paths(&builds).map(|build| {
+                Self::of_build(&build, build.file_name().unwrap().to_str().unwrap(), &[])
+            })),
+            None => {
+                sides.push(Self::execfs("no-passthrough", &["--no-passthrough"]));
+                sides.extend(Self::peers());
+            }
+        }
+        sides
+    }
+
+    fn peers() -> impl Iterator<Item = Self> {
         sh("mkdir lower work");
         let source = scratch("source").display().to_string();
         let peers = [
@@ -60,12 +79,7 @@ impl Side {
                 &format!("mergerfs -o allow_other,minfreespace=0,cache.files=auto-full {source}"),
             ),
         ];
-        let ours = [
-            Self::bare(),
-            Self::execfs("execfs", &[]),
-            Self::execfs("no-passthrough", &["--no-passthrough"]),
-        ];
-        ours.into_iter().chain(peers.into_iter().flatten()).collect()
+        peers.into_iter().flatten()
     }
 
     pub fn as_caller<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
@@ -90,11 +104,7 @@ pub fn time(work: impl FnOnce()) -> Duration {
 }
 
 /// Gives each side `turns` turns, after one to warm up, in an order that is shuffled every round.
-pub fn in_turns(
-    sides: &[Side],
-    turns: usize,
-    turn: impl Fn(&Side) -> Vec<Duration>,
-) -> Vec<(String, Vec<Duration>)> {
+pub fn in_turns(sides: &[Side], turns: usize, turn: impl Fn(&Side) -> Vec<Duration>) -> Samples {
     let mut samples: Vec<_> = sides.iter().map(|side| (side.name.clone(), Vec::new())).collect();
     let mut order: Vec<_> = (0..sides.len()).collect();
     sides.iter().for_each(|side| drop(turn(side)));

@@ -66,7 +66,7 @@ macro_rules! suite {
 }
 
 impl Need {
-    fn lacking(self) -> Option<String> {
+    pub fn lacking(self) -> Option<String> {
         let (met, what) = match self {
             Self::Root => {
                 let fuse = File::options().read(true).write(true).open("/dev/fuse");
