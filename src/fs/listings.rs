@@ -78,8 +78,9 @@ fn has_stable_positions(dir: &File) -> Result<bool> {
 
 fn read_sorted(dir: &File) -> Result<Arc<[HashedEntry]>> {
     let mut entries = Vec::new();
-    dirents::read_all(dir, |Dirent { inode, kind, name, .. }| {
+    dirents::read(dir, 0, |Dirent { inode, kind, name, .. }| {
         entries.push(HashedEntry { position: position_of(name), inode, kind, name: name.into() });
+        false
     })?;
     entries.sort_unstable_by_key(|entry| entry.position);
     Ok(entries.into())

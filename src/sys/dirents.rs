@@ -29,29 +29,10 @@ pub fn names(fd: impl AsFd) -> nix::Result<impl Iterator<Item = OsString>> {
     Ok(names.filter(|name| name != "." && name != ".."))
 }
 
-/// Passes `add` the entries that one getdents64(2) returns from `position` on, until it returns
-/// true for "full".
-pub fn read(dir: &File, position: u64, add: impl FnMut(Dirent) -> bool) -> nix::Result<()> {
+/// Passes `add` the entries from `position` on, until it returns true for "full".
+pub fn read(dir: &File, position: u64, mut add: impl FnMut(Dirent) -> bool) -> nix::Result<()> {
     lseek(dir, position as i64, Whence::SeekSet)?;
-    read_next(dir, add)
-}
-
-/// Passes `add` every entry.
-pub fn read_all(dir: &File, mut add: impl FnMut(Dirent)) -> nix::Result<()> {
-    lseek(dir, 0, Whence::SeekSet)?;
-    let mut has_more = true;
-    while std::mem::take(&mut has_more) {
-        read_next(dir, |entry| {
-            has_more = true;
-            add(entry);
-            false
-        })?;
-    }
-    Ok(())
-}
-
-fn read_next(dir: &File, mut add: impl FnMut(Dirent) -> bool) -> nix::Result<()> {
-    let mut buffer = [MaybeUninit::uninit(); 8192];
+    let mut buffer = [MaybeUninit::uninit(); 4096];
     let mut entries = RawDir::new(dir, &mut buffer);
     while let Some(entry) = entries.next().transpose().map_err(super::nix_errno)? {
         let kind = Some(entry.file_type()).filter(|&kind| kind != FileType::Unknown);
@@ -61,7 +42,7 @@ fn read_next(dir: &File, mut add: impl FnMut(Dirent) -> bool) -> nix::Result<()>
             kind: kind.map(|kind| FileKind::from_st_mode(kind.as_raw_mode())),
             name: OsStr::from_bytes(entry.file_name().to_bytes()),
         });
-        if is_full || entries.is_buffer_empty() {
+        if is_full {
             break;
         }
     }
