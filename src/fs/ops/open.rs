@@ -68,7 +68,10 @@ impl Filesystem {
         flags: i32,
     ) -> Result<OpenedFile> {
         let fd = self.tree.nodes.fd(node)?;
-        let shown = self.tree.attrs_of_fd(node, &fd)?;
+        // An interpreter opens the script that has just been run.
+        let kept = self.tree.nodes.program(node).filter(|_| source_flags(flags).is_empty());
+        let shown =
+            self.tree.attrs_of_fd(node, kept.as_ref().map_or(fd.as_fd(), |it| it.as_fd()))?;
         if shown.stat.kind == FileKind::Regular {
             // No grant allows writing, so for a write only the parent directories are checked.
             let want =
@@ -76,14 +79,15 @@ impl Filesystem {
             self.check_workload(&CallerProc::new(who), &shown, want).map_err(|_| Errno::EACCES)?;
         }
         self.check_labels(who, LabeledOperation::Open(node, flags))?;
-        let file = match shown.stat.kind {
-            FileKind::Regular if flags & libc::O_ACCMODE != libc::O_RDONLY => {
-                self.change(who, &[&shown.path], || reopen(&fd, flags))?
+        let file = match (kept, shown.stat.kind) {
+            (Some(file), _) => file,
+            (_, FileKind::Regular) if flags & libc::O_ACCMODE != libc::O_RDONLY => {
+                self.change(who, &[&shown.path], || reopen(&fd, flags))?.into()
             }
-            FileKind::Regular | FileKind::Directory => reopen(&fd, flags)?,
+            (_, FileKind::Regular | FileKind::Directory) => reopen(&fd, flags)?.into(),
             _ => return Err(Errno::ESTALE),
         };
-        Ok(self.add_handle(who, handle, flags, &shown, fd, &Arc::new(file)))
+        Ok(self.add_handle(who, handle, flags, &shown, fd, &file))
     }
 
     pub fn open_for_exec(
