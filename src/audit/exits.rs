@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -11,13 +11,14 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::EpollTimeout;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use super::note::Running;
 use super::process::CallProcess;
 use super::running_call::RunningCall;
+use super::wakeups::Wakeups;
 use crate::log::record::{Event, Exit};
 use crate::log::write::{Log, NoteId};
 use crate::model::{Explanation, Permit, Pid, Quota, Uid};
@@ -31,8 +32,6 @@ const MAX_RUNNING: NonZeroUsize = NonZeroUsize::new(192).unwrap();
 const MAX_EXPLAINING: usize = 64;
 /// How long a stopping daemon waits for those threads.
 const STOP_TIMEOUT: Duration = Duration::from_millis(100);
-/// In epoll. Every other key is a pidfd's number.
-const CONNECTOR: u64 = u64::MAX;
 
 struct Watched {
     running: Running,
@@ -54,9 +53,9 @@ struct Ended {
 
 #[derive(Default)]
 struct Calls {
-    watched: HashMap<u64, Watched>,
+    watched: HashMap<RawFd, Watched>,
     /// Those that have exited, and the time until which the connector may send their status.
-    overdue: HashMap<u64, Instant>,
+    overdue: HashMap<RawFd, Instant>,
     ended: Vec<Ended>,
 }
 
@@ -64,7 +63,7 @@ pub struct Exits {
     log: Arc<Log>,
     pidfds_report: bool,
     connector: Option<Arc<Connector>>,
-    epoll: Epoll,
+    wakeups: Arc<Wakeups>,
     timeout: Duration,
     running_quota: Quota,
     explaining_quota: Quota,
@@ -72,26 +71,22 @@ pub struct Exits {
 }
 
 impl Exits {
-    pub fn start(log: Arc<Log>, timeout: Duration) -> io::Result<Arc<Self>> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    pub fn new(log: Arc<Log>, wakeups: Arc<Wakeups>, timeout: Duration) -> io::Result<Self> {
         let pidfds_report = pidfd::reports_exit();
         let connector = if pidfds_report { None } else { Connector::open().ok() };
         if let Some(connector) = &connector {
-            epoll.add(&**connector, EpollEvent::new(EpollFlags::EPOLLIN, CONNECTOR))?;
+            wakeups.on_message(connector)?;
         }
-        let exits = Arc::new(Self {
+        Ok(Self {
             log,
             pidfds_report,
             connector,
-            epoll,
+            wakeups,
             timeout,
             running_quota: Quota::new(file::scale_to_fd_limit(MAX_RUNNING).get()),
             explaining_quota: Quota::new(MAX_EXPLAINING),
             calls: Mutex::default(),
-        });
-        let shared = Arc::clone(&exits);
-        threads::spawn("exits", move || shared.run())?;
-        Ok(exits)
+        })
     }
 
     pub fn are_reported(&self) -> bool {
@@ -110,11 +105,9 @@ impl Exits {
         let Some((process, permit)) = process.zip(self.running_quota.take(running.uid)) else {
             return self.lose(note);
         };
-        let key = process.pidfd.as_raw_fd() as u64;
-        // A pidfd has the status once the parent has reaped the process, which raises EPOLLHUP.
-        let flag = if self.pidfds_report { EpollFlags::EPOLLHUP } else { EpollFlags::EPOLLIN };
+        let key = process.pidfd.as_raw_fd();
         let mut calls = self.calls.lock();
-        match self.epoll.add(&process.pidfd, EpollEvent::new(flag | EpollFlags::EPOLLET, key)) {
+        match self.wakeups.on_end(&process.pidfd) {
             Ok(()) => _ = calls.watched.insert(key, Watched { running, process, note, permit }),
             Err(_) => self.lose(note),
         }
@@ -150,35 +143,29 @@ impl Exits {
         calls.watched.drain().map(|(_, it)| (it.running, it.process.pidfd)).collect()
     }
 
-    fn run(&self) {
-        let mut events = [EpollEvent::empty(); 16];
-        let mut timeout = EpollTimeout::NONE;
-        loop {
-            let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
-            self.connector.iter().for_each(|connector| connector.receive());
-            let mut calls = self.calls.lock();
-            let overdue = Vec::from_iter(calls.overdue.keys().copied());
-            for key in overdue.into_iter().chain(events.iter().take(count).map(EpollEvent::data)) {
-                self.check(&mut calls, key);
-            }
-            for mut ended in std::mem::take(&mut calls.ended) {
-                // In order, since the last end of a verb says whether it is failing.
-                let is_next = calls.ended.iter().all(|earlier| earlier.uid != ended.uid);
-                if is_next
-                    && (ended.is_explained(Duration::ZERO) || ended.deadline < Instant::now())
-                {
-                    self.record(ended);
-                } else {
-                    calls.ended.push(ended);
-                }
-            }
-            let is_idle = calls.ended.is_empty() && calls.overdue.is_empty();
-            timeout = if is_idle { EpollTimeout::NONE } else { 1_u8.into() };
+    /// Records what can be, now that the processes of `pidfds` have ended. Returns when to try again.
+    pub fn record_ended(&self, pidfds: Vec<RawFd>) -> EpollTimeout {
+        self.connector.iter().for_each(|connector| connector.receive());
+        let mut calls = self.calls.lock();
+        let overdue = Vec::from_iter(calls.overdue.keys().copied());
+        for key in overdue.into_iter().chain(pidfds) {
+            self.check(&mut calls, key);
         }
+        for mut ended in std::mem::take(&mut calls.ended) {
+            // In order, since the last end of a verb says whether it is failing.
+            let is_next = calls.ended.iter().all(|earlier| earlier.uid != ended.uid);
+            if is_next && (ended.is_explained(Duration::ZERO) || ended.deadline < Instant::now()) {
+                self.record(ended);
+            } else {
+                calls.ended.push(ended);
+            }
+        }
+        let is_idle = calls.ended.is_empty() && calls.overdue.is_empty();
+        if is_idle { EpollTimeout::NONE } else { 1_u8.into() }
     }
 
     /// Stops watching a process if it has ended.
-    fn check(&self, calls: &mut Calls, key: u64) {
+    fn check(&self, calls: &mut Calls, key: RawFd) {
         let Some(watched) = calls.watched.get(&key).filter(|it| it.process.has_exited()) else {
             return;
         };

@@ -15,6 +15,7 @@ mod process;
 mod recorder;
 mod running_call;
 mod starts;
+mod wakeups;
 
 pub use auditor::Auditor;
 pub use detect::fuse::ExecRequest;

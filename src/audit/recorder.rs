@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use nix::errno::Errno;
+use nix::sys::epoll::EpollTimeout;
 use parking_lot::Mutex;
 
 use super::attempt::{Attempt, ExecProcess, ExecResult, NotInspected};
@@ -16,6 +17,7 @@ use super::exits::Exits;
 use super::note::{Note, Running};
 use super::process::CallProcess;
 use super::starts::{Occasion, Starting, Starts};
+use super::wakeups::{Wakeup, Wakeups};
 use crate::log::record::{Event, Exec, ExecId};
 use crate::log::write::{Log, NoteId};
 use crate::model::{Cause, Diagnosis, Outcome, Pid};
@@ -30,7 +32,7 @@ const TIMEOUT_VARIABLE: &str = "EXECFS_INSPECTION_TIMEOUT";
 
 pub struct Recorder {
     pub log: Arc<Log>,
-    pub exits: Arc<Exits>,
+    pub exits: Exits,
     pub timeout: Duration,
     starts: Starts,
     /// Shows that such events work here, and spares each caller the wait for the first one.
@@ -47,26 +49,34 @@ impl Recorder {
         let seconds =
             std::env::var(TIMEOUT_VARIABLE).ok().and_then(|text| text.parse::<u16>().ok());
         let timeout = seconds.map_or(TIMEOUT, |seconds| Duration::from_secs(seconds.into()));
+        let wakeups = Arc::new(Wakeups::new()?);
         let recorder = Arc::new(Self {
-            exits: Exits::start(Arc::clone(&log), timeout)?,
+            exits: Exits::new(Arc::clone(&log), Arc::clone(&wakeups), timeout)?,
             log,
             timeout,
-            starts: Starts::new(timeout),
+            starts: Starts::new(Arc::clone(&wakeups), timeout),
             own_event: OnceLock::new(),
             id_prefix: Timestamp::now().as_nanosecond(),
             next_id: 1.into(),
             logged: Mutex::default(),
         });
         let shared = Arc::clone(&recorder);
-        threads::spawn("starts", move || {
-            // On this thread, so that the mount does not wait for it either.
-            shared.confirms_starts();
-            loop {
-                shared.starts.wait();
-                shared.record_starts(Occasion::Poll);
-            }
-        })?;
+        threads::spawn("calls", move || shared.follow_calls(&wakeups))?;
         Ok(recorder)
+    }
+
+    fn follow_calls(&self, wakeups: &Wakeups) {
+        // On this thread, so that the mount does not wait for it either.
+        self.confirms_starts();
+        let mut timeout = EpollTimeout::NONE;
+        loop {
+            let Wakeup { ended, is_timer } = wakeups.wait(timeout);
+            // The connector wakes us for every process on the host.
+            if is_timer || !ended.is_empty() {
+                self.record_starts(Occasion::Poll);
+            }
+            timeout = self.exits.record_ended(ended);
+        }
     }
 
     pub fn confirms_starts(&self) -> bool {

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::attempt::{Attempt, ExecResult, NotInspected};
 use super::process::CallProcess;
+use super::wakeups::Wakeups;
 use crate::log::write::NoteId;
 use crate::model::{Diagnosis, Permit, Pid, Quota, Uid};
 use crate::proc::Process;
@@ -18,8 +19,9 @@ use crate::proc::syscall::Syscall;
 use crate::sys::{file, threads};
 
 const MAX_STARTING: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// No event marks a start, so it is asked for this often.
-const POLL: Duration = Duration::from_millis(1);
+/// No event marks a start, so it is asked for when the process ends, and this often until then.
+/// Asking interrupts a program that is running.
+const POLL: Duration = Duration::from_millis(5);
 /// When a caller that has neither started nor exited is asked whether it is still in execve.
 const SLOW: Duration = Duration::from_millis(50);
 
@@ -40,7 +42,7 @@ struct Held {
 
 pub struct Starts {
     held: Mutex<Vec<Held>>,
-    added: Condvar,
+    wakeups: Arc<Wakeups>,
     quota: Quota,
     timeout: Duration,
 }
@@ -56,9 +58,9 @@ pub enum Occasion {
 }
 
 impl Starts {
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(wakeups: Arc<Wakeups>, timeout: Duration) -> Self {
         let quota = Quota::new(file::scale_to_fd_limit(MAX_STARTING).get());
-        Self { held: Mutex::default(), added: Condvar::new(), quota, timeout }
+        Self { held: Mutex::default(), wakeups, quota, timeout }
     }
 
     pub fn permit(&self, uid: Uid) -> Option<Permit> {
@@ -66,26 +68,34 @@ impl Starts {
     }
 
     pub fn hold(&self, starting: Starting, permit: Permit) {
-        let held =
-            Held { starting, since: Instant::now(), has_returned: None, permit: permit.into() };
-        self.held.lock().push(held);
-        self.added.notify_one();
-    }
-
-    /// Returns when it is time for [`Self::release`].
-    pub fn wait(&self) {
-        self.added.wait_while(&mut self.held.lock(), |held| held.is_empty());
-        std::thread::sleep(POLL);
+        let mut held = self.held.lock();
+        if held.is_empty() {
+            self.wakeups.after(Some(POLL));
+        }
+        // If this fails, the timer still finds the start.
+        _ = self.wakeups.on_end(&starting.process.pidfd);
+        held.push(Held {
+            starting,
+            since: Instant::now(),
+            has_returned: None,
+            permit: permit.into(),
+        });
     }
 
     /// Passes on those that have a result, oldest first. Never waits for a caller.
     pub fn release(&self, occasion: Occasion, record: impl Fn(Starting, ExecResult)) {
         let mut held = self.held.lock();
+        if held.is_empty() {
+            return;
+        }
         for mut it in std::mem::take(&mut *held) {
             match it.result(occasion, self.timeout) {
                 Some(result) => record(it.starting, result),
                 None => held.push(it),
             }
+        }
+        if occasion == Occasion::Poll {
+            self.wakeups.after((!held.is_empty()).then_some(POLL));
         }
     }
 }
@@ -94,8 +104,12 @@ impl Held {
     fn result(&mut self, occasion: Occasion, timeout: Duration) -> Option<ExecResult> {
         let Starting { process, predicted, .. } = &mut self.starting;
         let thread = process.start.as_ref().map(|(thread, _)| *thread);
+        // A caller is waiting, so the others are left for later.
+        if matches!(occasion, Occasion::NewExec(new) if Some(new) != thread) {
+            return None;
+        }
         // First, or the program could start and end between the two questions.
-        let is_over = Some(occasion) == thread.map(Occasion::NewExec)
+        let is_over = matches!(occasion, Occasion::NewExec(_))
             || self.has_returned.as_ref().is_some_and(|it| it.load(Ordering::SeqCst))
             || process.has_exited();
         if process.has_started() || occasion == Occasion::Stop && !is_over {
@@ -123,6 +137,6 @@ fn wait_for_return(thread: Pid, has_returned: &Weak<AtomicBool>) {
         if syscall == Syscall::Other {
             return has_returned.store(true, Ordering::SeqCst);
         }
-        std::thread::sleep(10 * POLL);
+        std::thread::sleep(2 * POLL);
     }
 }
