@@ -15,21 +15,21 @@ use crate::proc::oom::OomCounter;
 /// What can no longer be had from `/proc` when the process has ended.
 pub struct CallContext {
     mount: Arc<dyn SourceView>,
-    root: OwnedFd,
+    root: Arc<OwnedFd>,
     credentials: Credentials,
     workload: Workload,
     oom_kills: Option<OomCounter>,
 }
 
 impl CallContext {
-    pub fn of(caller: &CallerProc, mount: Arc<dyn SourceView>) -> Option<Self> {
-        Some(Self {
+    pub fn of(caller: &CallerProc, root: Arc<OwnedFd>, mount: Arc<dyn SourceView>) -> Self {
+        Self {
             mount,
-            root: caller.thread().ok()?.follow("root").ok()?,
-            oom_kills: caller.cgroup().and_then(OomCounter::of),
+            root,
+            oom_kills: caller.oom_counter().cloned(),
             credentials: caller.credentials(),
             workload: caller.workload().clone(),
-        })
+        }
     }
 
     /// This reads files in the caller's root, so it can block for ever.

@@ -6,6 +6,7 @@
 use std::io;
 use std::sync::OnceLock;
 
+use super::oom::OomCounter;
 use super::process::Identity;
 use super::{Process, workload};
 use crate::model::{Caller, Capabilities, Credentials, RawName, Requester, Workload};
@@ -17,6 +18,7 @@ pub struct CallerProc {
     cgroup: OnceLock<Option<Vec<u8>>>,
     workload: OnceLock<Workload>,
     exe: OnceLock<Option<RawName>>,
+    oom_counter: OnceLock<Option<OomCounter>>,
 }
 
 impl CallerProc {
@@ -28,6 +30,7 @@ impl CallerProc {
             cgroup: OnceLock::new(),
             workload: OnceLock::new(),
             exe: OnceLock::new(),
+            oom_counter: OnceLock::new(),
         }
     }
 
@@ -48,12 +51,16 @@ impl CallerProc {
         self.exe.get_or_init(|| self.thread().ok()?.read_link("exe").ok()).as_ref()
     }
 
-    pub fn cgroup(&self) -> Option<&[u8]> {
+    fn cgroup(&self) -> Option<&[u8]> {
         self.cgroup.get_or_init(|| self.thread().ok()?.read_record("cgroup").ok()).as_deref()
     }
 
     pub fn workload(&self) -> &Workload {
         self.workload.get_or_init(|| self.cgroup().map(workload::of).unwrap_or_default())
+    }
+
+    pub fn oom_counter(&self) -> Option<&OomCounter> {
+        self.oom_counter.get_or_init(|| OomCounter::of(self.cgroup()?)).as_ref()
     }
 
     /// Those of the request, which by itself carries neither groups nor capabilities.

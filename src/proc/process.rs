@@ -63,15 +63,9 @@ impl Process {
         Ok(contents)
     }
 
-    /// For a file that the kernel makes in one piece, so that a short read is all of it.
+    /// As [`read_record`].
     pub fn read_record(&self, name: &str) -> io::Result<Vec<u8>> {
-        const USUAL: usize = 2048;
-        let (mut file, mut contents) = (self.file(name)?, vec![0; USUAL]);
-        match file.read(&mut contents)? {
-            USUAL => _ = file.read_to_end(&mut contents)?,
-            length => contents.truncate(length),
-        }
-        Ok(contents)
+        read_record(self.file(name)?)
     }
 
     /// An `O_PATH` descriptor for what a link such as `root`, `cwd` or `fd/3` leads to.
@@ -111,6 +105,17 @@ impl Process {
     pub fn mounts(&self) -> io::Result<Vec<Mount>> {
         Ok(mountinfo::parse(&self.read("mountinfo")?))
     }
+}
+
+/// For a file that the kernel makes in one piece, so that a short read is all of it.
+pub(super) fn read_record(mut file: File) -> io::Result<Vec<u8>> {
+    const USUAL: usize = 2048;
+    let mut contents = vec![0; USUAL];
+    match file.read(&mut contents)? {
+        USUAL => _ = file.read_to_end(&mut contents)?,
+        length => contents.truncate(length),
+    }
+    Ok(contents)
 }
 
 #[cfg(test)]

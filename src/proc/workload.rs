@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
@@ -44,9 +45,11 @@ pub fn unverified_unit(proc_cgroup: &str) -> Option<&str> {
 
 /// The first hierarchy in which the process is not at the top, and its cgroup there.
 fn cgroup_path(proc_cgroup: &str) -> Option<(PathBuf, &str)> {
+    static IS_V2: LazyLock<bool> = LazyLock::new(|| {
+        statfs(CGROUP_ROOT).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC)
+    });
     // A host with cgroup v2 may have a v1 hierarchy somewhere else too, which says nothing.
-    let is_v2 = statfs(CGROUP_ROOT).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC);
-    let hierarchies: &[_] = if is_v2 { &[("", "")] } else { &HIERARCHIES };
+    let hierarchies: &[_] = if *IS_V2 { &[("", "")] } else { &HIERARCHIES };
     hierarchies.iter().find_map(|&(name, directory)| {
         let mut lines =
             proc_cgroup.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));

@@ -21,6 +21,7 @@ suite! {
         a_kill_in_an_invalidation_releases_every_caller;
     [Root, Tool("cc"), Tool("strace")] a_stuck_invalidation_does_not_cost_the_successor_its_mount;
     [Root, InspectionTimeout] a_stalled_root_holds_up_nobody_else;
+    [Root, Tool("strace"), Linux(6, 15)] a_driver_that_is_slow_to_read_gets_its_exit_line;
 }
 
 /// A second mount, to be frozen.
@@ -189,4 +190,22 @@ fn a_stalled_root_holds_up_nobody_else() {
     assert_eq!(mount.wait_for(2, "exec")[1]["cause"], "ok");
     other.signal(Signal::CONT);
     assert_eq!(caller.join().unwrap(), Err(Errno::NOENT));
+}
+
+fn a_driver_that_is_slow_to_read_gets_its_exit_line() {
+    put("source/a/driver", 0o550, program());
+    let mut daemon = Command::new(binary());
+    daemon.env("EXECFS_INSPECTION_TIMEOUT", "5");
+    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
+    // The daemon has the source as a detached mount, so this is the file's whole path.
+    let delay = ["--trace-path=/a/driver", "--inject=pread64:delay_enter=100s"];
+    let mut tracer = trace_with(mount.daemon.id(), &delay);
+    assert_eq!(exec_as(NOBODY, "mnt/a/driver"), Ok(true));
+    let (exec, exit) = (mount.wait_for(1, "exec").remove(0), mount.wait_for(1, "exit").remove(0));
+    assert_eq!(
+        json!([exec["outcome"], exit["id"], exit["status"]]),
+        json!(["unknown", exec["id"], 0])
+    );
+    tracer.kill().unwrap();
+    tracer.wait().unwrap();
 }

@@ -19,8 +19,9 @@ use crate::exec::{ExecContext, SourceView};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Perms, RawName, Workload, reason};
 use crate::plugin::Kind;
 use crate::policy::View;
-use crate::proc::Process;
+use crate::proc::process::Identity;
 use crate::proc::syscall::{ExecArgs, ExecCall, Syscall};
+use crate::proc::{CallerProc, Process};
 use crate::sys::file;
 
 /// How long to wait for the RELEASE of a writer that has just closed the file.
@@ -49,24 +50,21 @@ impl Inspector {
     }
 
     /// Records the attempt, or returns early if the request needs no line of its own.
+    ///
+    /// Meanwhile the worker reads the caller's ids and cgroup. Each is asked for as late as it can be,
+    /// because to sleep and wake costs more than any of these reads.
     fn inspect(&self, pending: &PendingRequest) -> io::Result<()> {
-        let PendingRequest { caller, path, request, .. } = pending;
-        let thread = caller.thread()?;
-        let identity = || caller.identity().ok_or(io::ErrorKind::NotFound);
-
+        let PendingRequest { caller, request, .. } = pending;
+        let Some(call) = wait_for_exec_call(pending)? else { return Ok(()) };
+        caller.exe();
         if pending.is_passed_check() {
             return Ok(());
         }
-        let Some(call) = wait_for_exec_call(pending, thread)? else { return Ok(()) };
-        pending.update(|known| known.set_call(call));
-
-        // The worker is reading the caller's other files meanwhile, and reads this one last.
-        caller.exe();
-        // OPEN is of the file that was meant. Any other request may have stopped short of it.
         let protocol = self.kind.protocol();
         let args = match self.reads_memory {
             true => call.read_args(
-                thread,
+                caller.thread()?,
+                // OPEN is of the file that was meant. Any other request may have stopped short of it.
                 !request.is_open(),
                 protocol.verb_location(),
                 protocol.verbs(),
@@ -74,112 +72,141 @@ impl Inspector {
             false => ExecArgs::default(),
         };
         pending.update(|known| known.verb = args.verb);
-        let identity = identity()?;
-        let credentials = &identity.credentials;
-
-        // These two requests say too little by themselves, so the caller's whole path is walked.
-        let mut walked = None;
-        if let ExecRequest::Readlink | ExecRequest::LookupNotRunnable = request {
-            let Some(full_path) = &args.path else { return Ok(()) };
-            let dirs = CallerDirs::open(thread, call.dir_fd)?;
-            let mounts = [&*self.mount];
-            let found = predict::predict(
-                &dirs.context(credentials, caller.workload(), &mounts),
-                full_path.as_path(),
-            );
-            if matches!(request, ExecRequest::LookupNotRunnable) && !stops_at(&found, path) {
-                return Ok(());
+        match (request, &args.path) {
+            (ExecRequest::Open { view, file }, _) => self.inspect_opened(pending, view, file),
+            (ExecRequest::Readlink | ExecRequest::LookupNotRunnable, None) => Ok(()),
+            (ExecRequest::Readlink | ExecRequest::LookupNotRunnable, Some(full_path)) => {
+                self.inspect_whole_path(pending, call, full_path)
             }
-            walked = Some(found);
-        }
-
-        if pending.continues_exec(pending.deadline) {
-            return Ok(());
-        }
-        let (logged_path, target) = self.target(pending, thread, args.path.as_ref());
-        pending.update(|known| known.path = RawName::new(logged_path));
-
-        let may_start = matches!(request, ExecRequest::Readlink | ExecRequest::Open { .. });
-        if may_start
-            && let Some((id, mut process)) = pending.recorder.follow(identity.process, thread.id)
-        {
-            process.context = CallContext::of(caller, Arc::clone(&self.mount));
-            pending.update(|known| known.process = Some((id, process)));
-        }
-        caller.load();
-
-        let prediction = match (walked, request) {
-            (Some(prediction), _) => prediction,
-            (_, ExecRequest::Open { view, file }) => {
-                self.predict_opened(pending, credentials, view, file)?
-            }
-            (_, ExecRequest::OpenRefused(error)) => predict::failed_at(path, error.clone()),
-            (_, ExecRequest::Getattr(view)) => predict::refused(view, credentials, path, &target),
-            (_, ExecRequest::LookupFailed(errno) | ExecRequest::OpenFailed(errno)) => {
-                let Some(error) = ExecError::refused_by(FilesystemRefusal::Source, *errno) else {
-                    pending.record(ExecResult::Observed(*errno), Expected::NONE);
-                    return Ok(());
-                };
-                predict::failed_at(path, error)
-            }
-            _ => predict::missing(&*self.mount, path, &target),
-        };
-        let expected = match request {
-            ExecRequest::Readlink => Expected::paths(prediction.on_mount.get(1..).unwrap_or(&[])),
-            ExecRequest::Open { .. } => Expected::paths(&prediction.on_mount),
-            _ => Expected::after(request, path),
-        };
-        pending.record(ExecResult::Predicted(prediction.diagnosis), expected);
-        Ok(())
-    }
-
-    /// The path to log, and the path to diagnose. They differ if only a directory is known.
-    fn target(
-        &self,
-        pending: &PendingRequest,
-        thread: &Process,
-        full_path: Option<&RawName>,
-    ) -> (PathBuf, PathBuf) {
-        let PendingRequest { path, request, .. } = pending;
-        let is_directory = match request {
-            ExecRequest::Getattr(view) if view.disk.kind == FileKind::Directory => true,
-            ExecRequest::Getattr(_) => return (path.clone(), path.clone()),
-            _ if request.is_open() => return (path.clone(), path.clone()),
-            _ => self.mount.policy().expects_directory(path),
-        };
-        let goes_on = matches!(request, ExecRequest::Getattr(_));
-        let completed = full_path.and_then(|full_path| {
-            target::complete(path, goes_on, full_path.as_path(), thread, self.mount.device())
-        });
-        match completed {
-            Some(target) => (target.clone(), target),
-            None if is_directory => (path.clone(), path.join("*")),
-            None => (path.clone(), path.clone()),
+            (_, full_path) => self.inspect_failed(pending, full_path.as_ref()),
         }
     }
 
     /// Replies before it follows an interpreter or a loader, so the caller does not wait for that.
-    fn predict_opened(
+    fn inspect_opened(
         &self,
         pending: &PendingRequest,
-        credentials: &Credentials,
         view: &View,
         file: &Arc<File>,
-    ) -> io::Result<Prediction> {
-        let path = &pending.path;
-        let dirs = match predict::is_static_elf(file) {
-            true => None,
-            false => Some(CallerDirs::open(pending.caller.thread()?, None)?),
-        };
-        if let Err(error) = pending.reply_early(RELEASE_TIMEOUT, dirs.is_none()) {
-            return Ok(predict::failed_at(path, error));
+    ) -> io::Result<()> {
+        let PendingRequest { caller, path, .. } = pending;
+        if pending.continues_exec(pending.deadline) {
+            return Ok(());
         }
-        let workload = pending.caller.workload();
-        let grant = self.grant_used(path, view, credentials, workload);
-        let Some(dirs) = dirs else { return Ok(Diagnosis::ok(grant).into()) };
+        follow(pending)?;
+        let is_static = predict::is_static_elf(file);
+        let dirs = CallerDirs::open(caller.thread()?, (!is_static).then_some("cwd"))?;
+        self.keep_context(pending, &dirs);
+        let (credentials, workload) = (&identity(caller)?.credentials, caller.workload());
+        let grant = || self.grant_used(path, view, credentials, workload);
+        let prediction = match pending.reply_early(RELEASE_TIMEOUT, is_static) {
+            Err(error) => predict::failed_at(path, error),
+            Ok(()) if is_static => Diagnosis::ok(grant()).into(),
+            Ok(()) => {
+                let mounts = [&*self.mount];
+                let context = dirs.context(credentials, workload, &mounts);
+                predict::predict_opened(&context, path, view.clone(), Arc::clone(file), grant())
+            }
+        };
+        let expected = Expected::paths(&prediction.on_mount);
+        pending.record(ExecResult::Predicted(prediction.diagnosis), expected);
+        Ok(())
+    }
+
+    /// For the requests that say too little by themselves.
+    fn inspect_whole_path(
+        &self,
+        pending: &PendingRequest,
+        call: ExecCall,
+        full_path: &RawName,
+    ) -> io::Result<()> {
+        let PendingRequest { caller, path, request, .. } = pending;
+        let cwd = call.dir_fd.map_or("cwd".into(), |fd| format!("fd/{fd}"));
+        let dirs = CallerDirs::open(caller.thread()?, Some(&cwd))?;
         let mounts = [&*self.mount];
-        let context = dirs.context(credentials, workload, &mounts);
-        Ok(predict::predict_opened(&context, path, view.clone(), Arc::clone(file), grant))
+        let context = dirs.context(&identity(caller)?.credentials, caller.workload(), &mounts);
+        let prediction = predict::predict(&context, full_path.as_path());
+        let needs_line = request.may_start() || stops_at(&prediction, path);
+        if !needs_line || pending.continues_exec(pending.deadline) {
+            return Ok(());
+        }
+        self.complete_path(pending, Some(full_path))?;
+        let mut expected = Expected::NONE;
+        if request.may_start() {
+            follow(pending)?;
+            self.keep_context(pending, &dirs);
+            expected = Expected::paths(prediction.on_mount.get(1..).unwrap_or(&[]));
+        }
+        pending.record(ExecResult::Predicted(prediction.diagnosis), expected);
+        Ok(())
+    }
+
+    fn inspect_failed(
+        &self,
+        pending: &PendingRequest,
+        full_path: Option<&RawName>,
+    ) -> io::Result<()> {
+        let PendingRequest { caller, path, request, .. } = pending;
+        if pending.continues_exec(pending.deadline) {
+            return Ok(());
+        }
+        let target = self.complete_path(pending, full_path)?;
+        let predicted = |prediction: Prediction| ExecResult::Predicted(prediction.diagnosis);
+        let result = match request {
+            ExecRequest::OpenRefused(error) => predicted(predict::failed_at(path, error.clone())),
+            ExecRequest::Getattr(view) => {
+                predicted(predict::refused(view, &identity(caller)?.credentials, path, &target))
+            }
+            ExecRequest::LookupFailed(errno) | ExecRequest::OpenFailed(errno) => {
+                match ExecError::refused_by(FilesystemRefusal::Source, *errno) {
+                    Some(error) => predicted(predict::failed_at(path, error)),
+                    None => ExecResult::Observed(*errno),
+                }
+            }
+            _ => predicted(predict::missing(&*self.mount, path, &target)),
+        };
+        caller.load();
+        pending.record(result, Expected::after(request, path));
+        Ok(())
+    }
+
+    /// For the cause of a bad end.
+    fn keep_context(&self, pending: &PendingRequest, dirs: &CallerDirs) {
+        let context =
+            CallContext::of(&pending.caller, Arc::clone(&dirs.root), Arc::clone(&self.mount));
+        pending.update(|known| {
+            if let Some((_, process)) = &mut known.process {
+                process.context = Some(context);
+            }
+        });
+    }
+
+    /// Sets the path to log, and returns the path to diagnose. They differ if only a directory is known.
+    fn complete_path(
+        &self,
+        pending: &PendingRequest,
+        full_path: Option<&RawName>,
+    ) -> io::Result<PathBuf> {
+        let PendingRequest { caller, path, request, .. } = pending;
+        let is_directory = match request {
+            ExecRequest::Getattr(view) if view.disk.kind == FileKind::Directory => true,
+            ExecRequest::Getattr(_) => return Ok(path.clone()),
+            _ if request.is_open() => return Ok(path.clone()),
+            _ => self.mount.policy().expects_directory(path),
+        };
+        let goes_on = matches!(request, ExecRequest::Getattr(_));
+        let thread = caller.thread()?;
+        let completed = full_path.and_then(|full_path| {
+            target::complete(path, goes_on, full_path.as_path(), thread, self.mount.device())
+        });
+        Ok(match completed {
+            Some(target) => {
+                pending.update(|known| known.path = RawName::new(&target));
+                target
+            }
+            None if is_directory => path.join("*"),
+            None => path.clone(),
+        })
     }
 
     /// The grant that the caller needs for the file, or else for the nearest directory above it.
@@ -204,11 +231,25 @@ impl Inspector {
     }
 }
 
-/// The execve in which `thread` sleeps, or `None` if it is in another system call.
-fn wait_for_exec_call(pending: &PendingRequest, thread: &Process) -> io::Result<Option<ExecCall>> {
-    loop {
-        match Syscall::of(thread)? {
-            Syscall::Exec(call) => return Ok(Some(call)),
+/// From now on the process gets its `exit` line, even if the inspection fails or times out.
+fn follow(pending: &PendingRequest) -> io::Result<()> {
+    let caller = &pending.caller;
+    let process = pending.recorder.follow(identity(caller)?.process, caller.thread()?.id);
+    pending.update(|known| known.process = process);
+    Ok(())
+}
+
+fn identity(caller: &CallerProc) -> io::Result<&Identity> {
+    caller.identity().ok_or(io::ErrorKind::NotFound.into())
+}
+
+/// The execve in which the caller sleeps, or `None` if it is in another system call.
+fn wait_for_exec_call(pending: &PendingRequest) -> io::Result<Option<ExecCall>> {
+    while pending.call().is_none() {
+        match Syscall::of(pending.caller.thread()?)? {
+            Syscall::Exec(call) if !pending.is_finished() => {
+                pending.update(|known| known.set_call(call))
+            }
             Syscall::Running if !pending.is_finished() => {
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -218,6 +259,7 @@ fn wait_for_exec_call(pending: &PendingRequest, thread: &Process) -> io::Result<
             _ => return Ok(None),
         }
     }
+    Ok(pending.call())
 }
 
 /// Whether the exec ends at `path`, because that is the wrong type of file.
@@ -228,15 +270,17 @@ fn stops_at(prediction: &Prediction, path: &Path) -> bool {
 
 /// Where the caller's absolute and relative paths begin.
 struct CallerDirs {
-    root: OwnedFd,
+    root: Arc<OwnedFd>,
     cwd: Option<OwnedFd>,
 }
 
 impl CallerDirs {
-    /// `dir_fd` is that of an execveat.
-    fn open(thread: &Process, dir_fd: Option<i32>) -> io::Result<Self> {
-        let cwd = dir_fd.map_or("cwd".into(), |fd| format!("fd/{fd}"));
-        Ok(Self { root: thread.follow("root")?, cwd: thread.follow(&cwd).ok() })
+    /// `cwd` is the link in `/proc/PID` for relative paths, if there can be any.
+    fn open(thread: &Process, cwd: Option<&str>) -> io::Result<Self> {
+        Ok(Self {
+            root: thread.follow("root")?.into(),
+            cwd: cwd.and_then(|link| thread.follow(link).ok()),
+        })
     }
 
     fn context<'a>(

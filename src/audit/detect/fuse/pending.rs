@@ -96,6 +96,11 @@ impl PendingRequest {
         self.known.lock().as_mut().map(change);
     }
 
+    /// The caller's execve, once it has been seen in one.
+    pub fn call(&self) -> Option<ExecCall> {
+        self.known.lock().as_ref()?.call
+    }
+
     /// For a request that gets no inspection. Returns false if the caller is not asleep yet.
     pub fn read_call(&self) -> bool {
         if self.known.lock().as_ref().is_none_or(|known| known.call.is_some()) {
@@ -110,8 +115,13 @@ impl PendingRequest {
 
     /// Whether the request is part of an exec that has its line. Waits until `deadline` at most.
     pub fn continues_exec(&self, deadline: Instant) -> bool {
-        let call = self.known.lock().as_ref().and_then(|known| known.call);
-        self.deduplicator.continues(self.caller.who, call, &self.request, &self.path, deadline)
+        self.deduplicator.continues(
+            self.caller.who,
+            self.call(),
+            &self.request,
+            &self.path,
+            deadline,
+        )
     }
 
     /// Notes the attempt, and replies before its result is known. After that, `/proc` describes

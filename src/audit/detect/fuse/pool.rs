@@ -125,6 +125,9 @@ impl InspectorPool {
         }
         // In parallel with the inspector, because the caller waits for both.
         pending.caller.load();
+        if pending.request.may_start() {
+            pending.caller.oom_counter();
+        }
     }
 
     pub fn drain(&self, deadline: Instant) -> bool {

@@ -33,6 +33,11 @@ pub enum ExecRequest {
 }
 
 impl ExecRequest {
+    /// Whether the execve may still succeed.
+    pub fn may_start(&self) -> bool {
+        matches!(self, Self::Readlink | Self::Open { .. })
+    }
+
     /// Only OPEN has a flag that marks an exec. Any other request may come from a stat.
     pub fn is_open(&self) -> bool {
         matches!(self, Self::Open { .. } | Self::OpenRefused(_) | Self::OpenFailed(_))
