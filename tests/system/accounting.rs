@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::symlink;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 use std::{env, fs};
 
 use fastrand::Rng;
@@ -199,9 +201,14 @@ fn random_faults() {
         *made.lock().unwrap().entry(path.into()).or_default() += 1;
     };
     let total = || made.lock().unwrap().values().sum::<usize>();
+    // Or a slow step could let the granted user, too, fill its share of the backlog.
+    let limit = AtomicUsize::new(0);
     let [first, second] = [random.fork(), random.fork()].map(|mut random| {
-        let call = &call;
-        move || call(random.choice(CALLS).unwrap())
+        let (call, total, limit) = (&call, &total, &limit);
+        move || match total() < limit.load(Ordering::Relaxed) {
+            true => call(random.choice(CALLS).unwrap()),
+            false => std::thread::sleep(Duration::from_millis(1)),
+        }
     });
     let disturb = || {
         // Each fault comes in turn, and lasts for two kills.
@@ -215,6 +222,7 @@ fn random_faults() {
             random.shuffle(&mut steps);
             for step in steps {
                 let target = total() + random.usize(..8);
+                limit.store(target + 50, Ordering::Relaxed);
                 wait_until("more execs", || total() >= target);
                 match step {
                     "kill" => supervisor.crash(),
