@@ -1,8 +1,8 @@
 //! The check that the kernel cannot make: whether a narrowed grant is for the caller's pod or unit.
 //!
 //! The ACL on the mount includes narrowed grants. So at each OPEN and each change the daemon
-//! repeats the kernel's
-//! permission checks without those that do not apply, and `why` and `doctor` do the same.
+//! repeats the kernel's permission checks without those that do not apply, and `why` and `doctor`
+//! do the same.
 
 use std::path::Path;
 
