@@ -41,7 +41,7 @@ pub static FEATURES: [Feature; 5] = [
     Feature {
         name: "start_check",
         since: None,
-        needs: Some("perf_event_open(2), which an older unit file does not allow"),
+        needs: Some("perf_event_open(2), which an older unit file or a container may forbid"),
         cost: "an exec that fails after the open is logged as started, with its caller's exit",
         is_in: |features| features.start_check,
     },
