@@ -5,13 +5,16 @@ use std::fs;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::prctl;
 use nix::unistd;
 use rustix::thread::{self, CapabilitySet};
 
 use crate::host::process_context::ProcessContext;
+use crate::host::timeout::SCAN_TIMEOUT;
 use crate::model::{Credentials, FileKind, RawName};
 use crate::plugin::ConfigFiles;
 use crate::proc::Process;
@@ -53,7 +56,14 @@ impl ProcessRoot {
         let how = OpenHow::new()
             .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        openat2(&self.context.root, &self.absolute(path), how)
+        let (path, deadline) = (self.absolute(path), Instant::now() + SCAN_TIMEOUT);
+        loop {
+            match openat2(&self.context.root, &path, how) {
+                // The path has a `..`, and something on the host was renamed or mounted meanwhile.
+                Err(Errno::EAGAIN) if Instant::now() < deadline => {}
+                result => return result,
+            }
+        }
     }
 
     /// `path` as mountinfo would spell it: with no symlink in the part of it that exists.

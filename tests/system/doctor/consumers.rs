@@ -22,6 +22,8 @@ suite! {
     ignores_another_user_namespace,
     does_not_judge_an_ordinary_users_process,
     refuses_bad_usage;
+    [Root, Tool("strace")]
+    repeats_a_lookup_that_races_with_a_rename;
 }
 
 fn a_healthy_host_gets_no_finding() {
@@ -89,6 +91,18 @@ fn the_kernel_decides_what_is_read_for_a_consumer() {
     assert!(is_read());
     chmod("links", 0o700);
     assert!(!is_read());
+}
+
+/// The error is injected, since real renames would fail the lookups of other tests' programs too.
+fn repeats_a_lookup_that_races_with_a_rename() {
+    install(0o644);
+    put("kubelet.yaml", 0o644, format!("volumePluginDir: {}\n", absolute("links/plugins")));
+    sh("mkdir links; ln -s ../kubelet.yaml links/config; ln -s ../source links/plugins");
+    let _kubelet = StandIn::on_host(0, "kubelet", &["--config", "links/config"]);
+    let [expected] = finds(&[], ["not-executable"]);
+    let mut doctor = tampered("openat2", "error=EAGAIN:when=1..3");
+    let report = finish(doctor.args(["doctor", "--json"])).json();
+    assert!(report["findings"].as_array().unwrap().contains(&expected), "{report:#}");
 }
 
 fn reads_no_file_of_an_ordinary_users_process() {
