@@ -3,6 +3,11 @@
 //! The targets are the tests in each folder's `fuzz.rs`. `cargo test` gives each the same few
 //! thousand mutations of its seeds every time; `tests/fuzz` hands it to libFuzzer.
 
+#[cfg(fuzzing)]
+#[allow(unsafe_code)]
+#[path = "sys/libfuzzer.rs"]
+mod libfuzzer;
+
 use fastrand::Rng;
 
 use crate::model::RawName;
@@ -15,7 +20,7 @@ const AWKWARD: &[u8] = b"\0\x01\t\n\r\x1b \"-/09:[\\\x7f\x80\xc2\xff";
 pub fn run(seeds: &[impl AsRef<[u8]>], target: fn(&[u8])) {
     let seeds: Vec<&[u8]> = seeds.iter().map(AsRef::as_ref).collect();
     #[cfg(fuzzing)]
-    crate::sys::libfuzzer::run(&seeds, target);
+    libfuzzer::run(&seeds, target);
 
     let mut random = Rng::with_seed(1);
     let mutants = (0..MUTANTS).map(|_| mutant(&seeds, &mut random));

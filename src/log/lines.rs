@@ -37,7 +37,7 @@ impl<R: Read> Lines<R> {
     }
 
     /// The next line that ends in a newline. After `None`, a file that grows may give more.
-    pub fn next(&mut self) -> io::Result<Option<RawLine<'_>>> {
+    pub fn next_line(&mut self) -> io::Result<Option<RawLine<'_>>> {
         loop {
             let pending = self.buffer.get(self.pending.clone()).unwrap_or_default();
             if let Some(length) = memchr::memchr(b'\n', pending) {

@@ -1,10 +1,9 @@
-//! The exec log: one record type, its writer and its reader.
+//! The exec log: one record type, and its writer.
 
 mod decode;
 pub mod failure;
 pub mod fold;
-mod lines;
-pub mod read;
+pub mod lines;
 pub mod record;
 mod truncate;
 pub mod write;

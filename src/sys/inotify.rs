@@ -16,7 +16,7 @@ pub const ALL_CHANGES: AddWatchFlags = AddWatchFlags::IN_CREATE
 pub struct Inotify(Option<nix::sys::inotify::Inotify>);
 
 impl Inotify {
-    pub fn new() -> Self {
+    pub fn init() -> Self {
         Self(nix::sys::inotify::Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok())
     }
 

@@ -10,8 +10,6 @@ pub mod file;
 pub mod fuse;
 pub mod heap;
 pub mod inotify;
-#[cfg(all(test, fuzzing))]
-pub mod libfuzzer;
 pub mod mount;
 pub mod mount_client;
 pub mod mountinfo;

@@ -60,7 +60,7 @@ pub struct PluginWatcher {
 impl PluginWatcher {
     pub fn new(fs: Arc<Filesystem>, inventory: Inventory, resume: bool) -> Self {
         let mut watcher = Self {
-            inotify: Inotify::new(),
+            inotify: Inotify::init(),
             fs,
             inventory,
             watched: HashMap::new(),

@@ -322,10 +322,10 @@ fn says_why_it_cannot_run() {
 }
 
 fn the_object_matches_its_source() {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/trace/bpf");
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/bin/execfs/trace/bpf");
     finish(Command::new(directory.join("build")).arg("built.o")).exits(0);
     let is_same = fs::read("built.o").unwrap() == fs::read(directory.join("trace.o")).unwrap();
-    assert!(is_same, "run src/trace/bpf/build, and commit trace.o");
+    assert!(is_same, "run src/bin/execfs/trace/bpf/build, and commit trace.o");
 }
 
 fn names_what_the_kubelet_rejects() {

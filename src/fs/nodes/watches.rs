@@ -24,7 +24,7 @@ pub struct Watches {
 impl Watches {
     pub fn new() -> Self {
         Self {
-            inotify: Arc::new(Inotify::new()),
+            inotify: Arc::new(Inotify::init()),
             by_node: HashMap::new(),
             by_watch: HashMap::new(),
             refused: HashSet::new(),

@@ -42,9 +42,9 @@ fn log_reading() {
         let mut lines = Lines::new(start.chain(end));
         for (number, whole) in (1..).zip(input.split_inclusive(|&byte| byte == b'\n')) {
             let (read, bytes) = match whole.strip_suffix(b"\n") {
-                Some(bytes) => (lines.next().unwrap(), bytes),
+                Some(bytes) => (lines.next_line().unwrap(), bytes),
                 None => {
-                    assert!(lines.next().unwrap().is_none());
+                    assert!(lines.next_line().unwrap().is_none());
                     (lines.rest(), whole)
                 }
             };
@@ -59,7 +59,7 @@ fn log_reading() {
                 assert_fit_to_show(&printable(detail.as_deref().unwrap_or("")), 4 * bytes.len());
             }
         }
-        assert!(lines.next().unwrap().is_none() && lines.rest().is_none());
+        assert!(lines.next_line().unwrap().is_none() && lines.rest().is_none());
     });
 }
 

@@ -62,7 +62,7 @@ fn describe(mut lines: Lines<impl Read>) -> io::Result<Vec<LineInfo>> {
     let mut users = HashSet::new();
     // By a hash of the id. An `exit` line does not name its user.
     let mut running = HashMap::new();
-    while let Some(line) = lines.next()? {
+    while let Some(line) = lines.next_line()? {
         let Some((Ok(record), bytes)) = line.text().map(Record::parse).zip(line.bytes) else {
             continue;
         };
@@ -151,7 +151,7 @@ fn fair_share(mut demands: Vec<u64>, mut room: u64) -> u64 {
 
 fn copy(mut lines: Lines<impl Read>, keep: &[u64], to: &File) -> io::Result<()> {
     let mut out = BufWriter::new(to);
-    while let Some(line) = lines.next()? {
+    while let Some(line) = lines.next_line()? {
         if let Some(bytes) = line.bytes.filter(|_| keep.binary_search(&line.number).is_ok()) {
             out.write_all(bytes)?;
             out.write_all(b"\n")?;

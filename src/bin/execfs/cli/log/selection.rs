@@ -7,7 +7,7 @@ use jiff::{Timestamp, Zoned};
 use crate::audit::RunningCall;
 use crate::cli::output;
 use crate::daemon::control;
-use crate::log::read::{Filter, time_arg};
+use crate::log_reader::{Filter, time_arg};
 use crate::model::{Error, RawName, Result, Uid};
 use crate::{config, locate};
 

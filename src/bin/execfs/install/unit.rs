@@ -7,7 +7,7 @@ use crate::model::{Error, RawName, Result};
 use crate::plugin::Kind;
 use crate::sys::pidfd;
 
-const SHIPPED: &str = include_str!("../../systemd/execfs@.service");
+const SHIPPED: &str = include_str!("../../../../systemd/execfs@.service");
 
 /// The shipped unit, made to run exactly `binary`.
 pub fn for_binary(binary: &Path) -> Result<String> {

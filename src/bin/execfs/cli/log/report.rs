@@ -7,9 +7,9 @@ use super::words::{self, occurrences, when, when_after};
 use crate::audit::RunningCall;
 use crate::cli::output::{Style, paint};
 use crate::log::failure::LoggedCause;
-use crate::log::read::driver::{Changed, DriverState, DriverSummary, FailureSummary, LastChange};
-use crate::log::read::summary::Summary;
 use crate::log::record::printable;
+use crate::log_reader::driver::{Changed, DriverState, DriverSummary, FailureSummary, LastChange};
+use crate::log_reader::summary::Summary;
 
 /// One user's flood of paths must not push the other users off the screen.
 const ROWS_PER_USER: usize = 8;

@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 
 use lru::LruCache;
 
-use super::lines::{Lines, RawLine};
-use super::record::{Event, Record, StartedBy, printable};
+use crate::log::lines::{Lines, RawLine};
+use crate::log::record::{Event, Record, StartedBy, printable};
 use crate::model::{Error, Outcome, RawName, Result, reason};
 
 use files::InputFile;
@@ -151,7 +151,7 @@ impl LogReader {
         visit: Visit,
     ) -> io::Result<()> {
         loop {
-            match lines.next() {
+            match lines.next_line() {
                 Ok(Some(line)) => self.decode(file, line, visit)?,
                 Ok(None) => return Ok(()),
                 Err(error) => {

@@ -18,10 +18,10 @@ use super::output::{self, Style, paint};
 use crate::audit::RunningCall;
 use crate::locate;
 use crate::log::failure::LoggedCause;
-use crate::log::read::driver::DriverSummary;
-use crate::log::read::listing::Listing;
-use crate::log::read::summary::Summary;
-use crate::log::read::{Filter, LogReader, PathFilter};
+use crate::log_reader::driver::DriverSummary;
+use crate::log_reader::listing::Listing;
+use crate::log_reader::summary::Summary;
+use crate::log_reader::{Filter, LogReader, PathFilter};
 use crate::model::{Cause, RawName, Result};
 use selection::Selection;
 

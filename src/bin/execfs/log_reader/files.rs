@@ -229,7 +229,7 @@ impl InputFile {
         let mut lines =
             Lines::new(self.is_regular.then(|| self.contents())?.take(FIRST_RECORD_BYTES));
         loop {
-            let Ok(Some(line)) = lines.next() else { return None };
+            let Ok(Some(line)) = lines.next_line() else { return None };
             let line = line.text().unwrap_or_default();
             if let Ok(Record { time, .. }) = Record::parse(line) {
                 return Some(FirstRecord { time, line: line.to_owned() });

@@ -9,7 +9,7 @@ use super::simulate::Simulator;
 use crate::config::PolicyLimits;
 use crate::log::failure::LoggedCause;
 use crate::log::fold::Repeats;
-use crate::log::read::driver::{DriverState, DriverSummary, FailureSummary};
+use crate::log_reader::driver::{DriverState, DriverSummary, FailureSummary};
 use crate::model::{Capabilities, Cause, Credentials, Gid, RawName, Uid};
 use crate::policy::{Grant, NamePattern, Pattern, Workloads};
 

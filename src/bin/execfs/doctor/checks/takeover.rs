@@ -6,7 +6,7 @@ use crate::doctor::finding::{Code, Finding, Remedy};
 use crate::host::mount_status::MountStatus;
 use crate::model::{RawName, word};
 
-const SELINUX_MODULE: &str = include_str!("../../../systemd/execfs.cil");
+const SELINUX_MODULE: &str = include_str!("../../../../../systemd/execfs.cil");
 
 /// `service` is the one that the daemon runs in.
 pub fn check(mount: &MountStatus, service: Option<&str>) -> Option<Finding> {

@@ -209,7 +209,7 @@ mod tests {
     fn the_manual_has_one_row_for_each_code() {
         let codes = OWN_CODES.iter().map(Code::to_string);
         let codes = BTreeSet::from_iter(codes.chain(Cause::ALL.iter().map(Cause::to_string)));
-        let lines = include_str!("../../docs/causes.md").lines();
+        let lines = include_str!("../../../../docs/causes.md").lines();
         let mut rows =
             Vec::from_iter(lines.filter_map(|it| it.strip_prefix("| `")?.split('`').next()));
         rows.sort();

@@ -7,8 +7,8 @@ use super::log::selection::Selection;
 use super::log::words;
 use super::output;
 use crate::locate;
-use crate::log::read::LogReader;
 use crate::log::record::printable;
+use crate::log_reader::LogReader;
 use crate::model::Result;
 use crate::suggest::{Evidence, GrantPlan, Simulator};
 
