@@ -6,7 +6,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::golden::{self, check, check_output};
+use super::golden::{self, Release, check, check_output};
 use crate::support::consumer::StandIn;
 use crate::support::*;
 
@@ -15,13 +15,16 @@ suite! {
     [Root] a_policy_with_every_key_means_the_same, commands_on_a_mount_give_the_same;
 }
 
-const COMMANDS: &str = "mount unmount install uninstall log why doctor status check reload suggest demo generate courier";
+const COMMANDS: &str = "mount unmount install uninstall log why doctor trace status check reload suggest demo generate courier write-stop-post";
 
+/// Every key of the latest release. Only recording reads this.
 const POLICY: &str = r#"version = 1
 name = "flex"
 source = "/run/test/source"
 mountpoint = "/run/test/mnt"
 log = "/run/test/exec.jsonl"
+kind = "flexvolume"
+read_only = true
 allow = [4000, "4001"]
 passthrough = false
 caller_memory = false
@@ -42,6 +45,8 @@ access = "read"
 [[grant]]
 users = [4002]
 paths = ["nodeagent~uds/*"]
+pods = ["kube-system/kube-controller-manager-*"]
+units = "kubelet.service"
 "#;
 
 /// Each flag and each number of arguments in a command's help, as words of a command line.
@@ -56,6 +61,7 @@ fn usages(help: &str) -> Vec<String> {
         let flags = words.iter().take_while(|word| word.starts_with('-'));
         let value = match words.get(flags.clone().count()) {
             Some(&"<TIME>") => " yesterday",
+            Some(&"<KIND>") => " cni",
             Some(word) if word.starts_with('<') => " 1",
             _ => "",
         };
@@ -92,8 +98,10 @@ fn check_exits(name: &str, lines: &[&str]) {
     let file = format!("output/{name}.json");
     golden::record_json(&file, &json!(exits));
     let mut released = golden::json(&file);
-    // The release refused this as bad usage, and it now has a meaning.
-    released.as_object_mut().unwrap().remove("doctor --probe");
+    if Release::of_this_test() == Release::V1 {
+        // That release refused this as bad usage, and it now has a meaning.
+        released.as_object_mut().unwrap().remove("doctor --probe");
+    }
     golden::assert_compatible(&file, &released, &json!(exits), &[]);
 }
 

@@ -5,6 +5,7 @@ use std::{env, fs, mem};
 
 use serde_json::{Value, json};
 
+use crate::runner::Test;
 use crate::support::{Finished, put, sh};
 
 suite! {
@@ -24,6 +25,34 @@ const SENTENCES: &[&str] = &[
     "restart",
 ];
 
+/// Each has a directory in `tests/golden`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    V1,
+    V2,
+}
+
+impl Release {
+    pub const ALL: [Self; 2] = [Self::V1, Self::V2];
+
+    fn directory(self) -> &'static str {
+        match self {
+            Self::V1 => "v1",
+            Self::V2 => "v2",
+        }
+    }
+
+    pub fn name_test(self, test: Test) -> Test {
+        Test { name: format!("{}::{}", test.name, self.directory()), ..test }
+    }
+
+    /// Each test runs in a process of its own, whose last argument is the test's name.
+    pub fn of_this_test() -> Self {
+        let name = env::args().next_back().unwrap();
+        Self::ALL.into_iter().find(|release| name.ends_with(release.directory())).unwrap()
+    }
+}
+
 /// Where to record, if the binary under test is a release whose golden files are being made.
 fn recording() -> Option<PathBuf> {
     env::var_os("EXECFS_RECORD").map(PathBuf::from)
@@ -34,8 +63,8 @@ pub fn is_recording() -> bool {
 }
 
 pub fn path(name: &str) -> PathBuf {
-    let released = || Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/v1");
-    recording().unwrap_or_else(released).join(name)
+    let all = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden");
+    recording().unwrap_or_else(|| all.join(Release::of_this_test().directory())).join(name)
 }
 
 pub fn read(name: &str) -> Vec<u8> {

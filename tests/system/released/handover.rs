@@ -4,22 +4,25 @@
 //! update of fuser, that update would drop every mount on an upgrade.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::UNIX_EPOCH;
 
 use command_fds::{CommandFdExt, FdMapping};
-use rustix::fs::{Mode, OFlags};
+use flate2::Compression;
+use flate2::read::{GzDecoder, GzEncoder};
+use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use serde_json::{Value, json};
 
-use super::golden;
+use super::golden::{self, Release};
 use super::kernel::Kernel;
+use crate::runner::{Need, Test};
 use crate::support::supervisor::Supervisor;
 use crate::support::*;
 
@@ -27,6 +30,29 @@ suite! {
     [Root] nodes_handles_drivers_and_grants_survive, a_crash_has_the_kernel_resend,
         a_crash_without_resend_fails_the_requests_under_way, a_released_daemon_is_understood;
     [Root, Linux(6, 15)] a_running_driver_gets_its_exit_line;
+}
+
+/// In a test's name: the mount has a narrowed grant, so the state has version 2.
+const NARROWED: &str = "::narrowed";
+
+pub fn tests_of(release: Release) -> Vec<Test> {
+    let recorder =
+        || Test { name: "released::handover::record".into(), needs: &[Need::Root], body: record };
+    let plain = || if golden::is_recording() { vec![recorder()] } else { tests() };
+    let narrowed = plain().into_iter().map(|test| Test { name: test.name + NARROWED, ..test });
+    match release {
+        Release::V1 => plain(),
+        Release::V2 => plain().into_iter().chain(narrowed).collect(),
+    }
+}
+
+fn is_narrowed() -> bool {
+    std::env::args().any(|argument| argument.contains(NARROWED))
+}
+
+/// The golden name of a file of this test's handover.
+fn saved(file: &str) -> String {
+    format!("{}/{file}", if is_narrowed() { "handover-narrowed" } else { "handover" })
 }
 
 const FILES: [&str; 6] = ["state.json", "mount.json", "nodes", "handles", "drivers", "progress"];
@@ -66,11 +92,14 @@ fn identity(path: &str) -> [u64; 4] {
 }
 
 /// Has the release hand a real mount over, and notes what the kernel and systemd held.
-pub fn record() {
+fn record() {
     golden::enter_neutral_host();
     make_source();
     put("source/acme~gone/gone", 0o550, SCRIPT);
     grant(&["acme~cifs/cifs"]);
+    if is_narrowed() {
+        sh("echo >>policy.toml; echo \"pods = ['kube-system/manager-*']\" >>policy.toml");
+    }
     let mut supervisor = Supervisor::start(&["--config", "policy.toml"]);
     supervisor.restart();
     // Enough requests for `progress` to be written.
@@ -84,7 +113,9 @@ pub fn record() {
     let _open = File::options().read(true).write(true).open("mnt/data/open").unwrap();
     let _deleted = File::open("mnt/data/deleted").unwrap();
     fs::remove_file("mnt/data/deleted").unwrap();
-    let mut running = Command::new("mnt/acme~wait/wait").stdin(Stdio::piped()).spawn().unwrap();
+    // Through env, so that the caller's program is the same on every machine.
+    let mut running =
+        Command::new("env").arg("mnt/acme~wait/wait").stdin(Stdio::piped()).spawn().unwrap();
     supervisor.wait_for(1, "exec");
     supervisor.wait_for(1, "change");
     let directory = run_directory(&scratch("mnt"));
@@ -94,15 +125,25 @@ pub fn record() {
         (request, serde_json::from_reader::<_, Value>(control).unwrap())
     };
     let replies = [r#""status""#, r#""reload""#].into_iter().map(converse).collect();
-    golden::record_json("handover/control.json", &replies);
+    golden::record_json(&saved("control.json"), &replies);
+    // The daemon does not write through a symlink, so the next line stays in the backlog.
+    fs::remove_file("exec.jsonl").unwrap();
+    symlink("absent", "exec.jsonl").unwrap();
+    as_user(STRANGER, || sh("! env mnt/acme~cifs/cifs init"));
     supervisor.end(Signal::USR2);
 
+    // Mostly holes.
+    let backlog = supervisor.stored("backlog");
+    let backlog = File::open(format!("/proc/self/fd/{}", backlog.as_raw_fd())).unwrap();
+    let mut compressed = Vec::new();
+    io::copy(&mut GzEncoder::new(backlog, Compression::best()), &mut compressed).unwrap();
+    golden::record(&saved("backlog.gz"), compressed);
     for file in FILES {
-        golden::record(&format!("handover/{file}"), fs::read(directory.join(file)).unwrap());
+        golden::record(&saved(file), fs::read(directory.join(file)).unwrap());
     }
     // Only the journal tells which handle the kernel was given for a node.
     type Opening = ((u64, i32, u32, u32), Option<u32>);
-    let (journal, mut handles) = (golden::read("handover/handles"), json!({}));
+    let (journal, mut handles) = (golden::read(&saved("handles")), json!({}));
     let mut rest = &journal[..];
     while let Ok(((handle, opening), after)) =
         postcard::take_from_bytes::<(u64, Option<Opening>)>(rest)
@@ -113,7 +154,7 @@ pub fn record() {
         rest = after;
     }
     let held = json!({"files": files, "handles": handles, "store": supervisor.stored_names()});
-    golden::record_json("handover/held.json", &held);
+    golden::record_json(&saved("held.json"), &held);
     supervisor.empty_store();
     running.kill().unwrap();
     running.wait().unwrap();
@@ -121,7 +162,7 @@ pub fn record() {
 
 /// A journal, with the identity of each file replaced by that of its copy here.
 fn with_local_inodes(journal: &str, held: &Value) -> Vec<u8> {
-    let mut bytes = golden::read(&format!("handover/{journal}"));
+    let mut bytes = golden::read(&saved(journal));
     // `drivers` has no device.
     let skipped = if journal == "drivers" { 2 } else { 0 };
     let encode = |identity: [u64; 4]| -> Vec<u8> {
@@ -137,8 +178,14 @@ fn with_local_inodes(journal: &str, held: &Value) -> Vec<u8> {
     bytes
 }
 
+fn restore_backlog() -> OwnedFd {
+    let mut backlog = File::from(memfd_create("backlog", MemfdFlags::CLOEXEC).unwrap());
+    io::copy(&mut GzDecoder::new(&golden::read(&saved("backlog.gz"))[..]), &mut backlog).unwrap();
+    backlog.into()
+}
+
 fn restore_mount_json() {
-    let mut mount = golden::json("handover/mount.json");
+    let mut mount = golden::json(&saved("mount.json"));
     mount["device"]["minor"] = json!(MINOR);
     put(Path::new(RUN_DIRECTORY).join("mount.json"), 0o644, mount.to_string());
 }
@@ -155,14 +202,14 @@ impl Successor {
     /// `meanwhile` may change the source and `state.json`, while no daemon runs.
     fn start(meanwhile: impl FnOnce(&mut Value)) -> Self {
         golden::enter_neutral_host();
-        let held = golden::json("handover/held.json");
+        let held = golden::json(&saved("held.json"));
         make_source();
         let restore = |file, bytes| put(Path::new(RUN_DIRECTORY).join(file), 0o600, bytes);
         for journal in ["nodes", "drivers"] {
             restore(journal, with_local_inodes(journal, &held));
         }
         for file in ["handles", "progress"] {
-            restore(file, golden::read(&format!("handover/{file}")));
+            restore(file, golden::read(&saved(file)));
         }
         restore_mount_json();
 
@@ -175,6 +222,7 @@ impl Successor {
             match name.split('.').next().unwrap() {
                 "fuse" => (format!("fuse.0.{MINOR}"), connection.try_clone().unwrap()),
                 "source" => (name.into(), locate("source")),
+                "backlog" => (name.into(), restore_backlog()),
                 "node" => (name.into(), locate("source/data/deleted")),
                 "running" => (
                     name.into(),
@@ -188,7 +236,7 @@ impl Successor {
         fs::remove_file("source/data/deleted").unwrap();
         // With no policy to read, the grants can only come from the state.
         put(scratch("policy.toml"), 0o644, "[[grant");
-        let mut state = golden::json("handover/state.json");
+        let mut state = golden::json(&saved("state.json"));
         meanwhile(&mut state);
         restore("state.json", state.to_string().into());
 
@@ -247,6 +295,10 @@ fn nodes_handles_drivers_and_grants_survive() {
     assert_eq!(kernel.read(closed.0, closed.1), Err(Errno::BADF));
 
     assert_eq!(logged(1, "start", &["takeover", "crashed"]), json!([[true, false]]));
+    if Release::of_this_test() != Release::V1 {
+        let unwritten = json!([["acme~cifs/cifs", STRANGER, "no-permission"]]);
+        assert_eq!(logged(1, "exec", &["path", "uid", "cause"]), unwritten);
+    }
     // Without the list of drivers, each one would be new.
     let changes = json!([
         ["acme~nfs/nfs", "permissions"],
@@ -259,17 +311,18 @@ fn nodes_handles_drivers_and_grants_survive() {
         let daemon = execfs(&["status", "--json"]).json()["mounts"][0]["daemon"].take();
         daemon.is_object().then_some(daemon)
     });
-    let state = golden::json("handover/state.json");
-    let saved =
+    let state = golden::json(&saved("state.json"));
+    assert_eq!(state["version"], if is_narrowed() { 2 } else { 1 });
+    let expected =
         json!({"mounted": state["mounted"], "takeovers": 2, "grants": state["config"]["grants"]});
-    golden::assert_compatible("the status", &saved, &status, &[]);
+    golden::assert_compatible("the status", &expected, &status, &[]);
 }
 
 fn a_running_driver_gets_its_exit_line() {
     let mut successor = Successor::start(|_| {});
     assert!(successor.kernel.size(successor.node("data")).is_ok());
     successor.running.wait().unwrap();
-    let id = &golden::json("handover/state.json")["running"][0]["id"];
+    let id = &golden::json(&saved("state.json"))["running"][0]["id"];
     assert_eq!(logged(1, "exit", &["id", "path", "status"]), json!([[id, "acme~wait/wait", 7]]));
 }
 
@@ -288,7 +341,7 @@ fn a_crash_without_resend_fails_the_requests_under_way() {
         let flags = &mut state["greeting"]["request"][56];
         *flags = json!(flags.as_u64().unwrap() & 0x7f);
     });
-    let progress = u64::from_le_bytes(golden::read("handover/progress").try_into().unwrap());
+    let progress = u64::from_le_bytes(golden::read(&saved("progress")).try_into().unwrap());
     let failed = successor.kernel.receive(|message| message.id == progress + 2);
     assert_eq!(failed.code, -Errno::STALE.raw_os_error());
 }
@@ -299,7 +352,7 @@ fn a_released_daemon_is_understood() {
     restore_mount_json();
     let listener = UnixListener::bind(Path::new(RUN_DIRECTORY).join("control")).unwrap();
     std::thread::spawn(move || {
-        let replies = golden::json("handover/control.json");
+        let replies = golden::json(&saved("control.json"));
         for mut stream in listener.incoming().flatten() {
             if let Some(Ok(request)) = BufReader::new(&stream).lines().next() {
                 _ = writeln!(stream, "{}", replies[request]);

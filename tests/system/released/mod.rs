@@ -1,4 +1,4 @@
-//! What the first release wrote and printed, against the binary under test.
+//! What each release wrote and printed, against the binary under test.
 //!
 //! `tests/golden/README.md` says how the golden files are made.
 
@@ -9,17 +9,16 @@ mod install;
 mod kernel;
 mod log;
 
-use crate::runner::{Need, Test};
+use golden::Release;
+
+use crate::runner::Test;
 
 pub fn tests() -> Vec<Test> {
-    let handover = match golden::is_recording() {
-        true => vec![Test {
-            name: "released::handover::record".into(),
-            needs: &[Need::Root],
-            body: handover::record,
-        }],
-        false => handover::tests(),
-    };
-    let all = [commands::tests(), golden::tests(), handover, install::tests(), log::tests()];
-    all.into_iter().flatten().collect()
+    let mut all = golden::tests();
+    for release in Release::ALL {
+        let tests =
+            [commands::tests(), handover::tests_of(release), install::tests(), log::tests()];
+        all.extend(tests.into_iter().flatten().map(|test| release.name_test(test)));
+    }
+    all
 }

@@ -95,6 +95,11 @@ impl Supervisor {
         self.store.lock().unwrap().iter().map(|(name, _)| name.clone()).collect()
     }
 
+    pub fn stored(&self, name: &str) -> OwnedFd {
+        let store = self.store.lock().unwrap();
+        store.iter().find(|(stored, _)| stored == name).unwrap().1.try_clone().unwrap()
+    }
+
     /// What systemd does when it gives up.
     pub fn empty_store(&self) {
         self.store.lock().unwrap().clear();
