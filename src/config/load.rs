@@ -54,7 +54,7 @@ fn load_checked(flags: &Flags, must_be_root_only: bool) -> Result<Loaded> {
     let config = settings.complete(&flags, &mut host)?;
     let mut warnings = host.warnings();
     // Root needs none.
-    if config.grants.is_empty() && config.kind.protocol().usual_user() != Uid::ROOT {
+    if config.grants.is_empty() && config.kind.protocol().usual_user != Uid::ROOT {
         warnings.push("the policy has no grant, so callers get only what the disk allows".into());
     }
     Ok(Loaded { config, warnings })

@@ -77,15 +77,15 @@ impl Settings {
         if !flags.allow.is_empty() {
             let users = flags.allow.iter().map(|user| validate::user(user, accounts));
             self.allow = users.collect::<Result<_>>()?;
-        } else if flags.config.is_none() && protocol.usual_user() != Uid::ROOT {
-            self.allow = vec![protocol.usual_user()];
+        } else if flags.config.is_none() && protocol.usual_user != Uid::ROOT {
+            self.allow = vec![protocol.usual_user];
         }
         let mut grants = self.grants()?;
         narrow_default(&mut grants, &flags.pods)?;
 
         let path = |flag: &Option<PathBuf>| flag.as_deref().map(validate::path).transpose();
         let name = flags.name.as_deref().map(validate::name).transpose()?;
-        let name = name.or(self.name).unwrap_or_else(|| protocol.names().mount.into());
+        let name = name.or(self.name).unwrap_or_else(|| protocol.mount_name.into());
         let source = path(&flags.source)?.or(self.source).ok_or_else(|| no_source(flags))?;
         Ok(Config {
             mountpoint: path(&flags.mountpoint)?.or(self.mountpoint).unwrap_or(source.clone()),

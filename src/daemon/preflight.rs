@@ -161,7 +161,7 @@ fn already_mounted(path: &Path) -> Error {
 fn open_directory(path: &Path, kind: Kind, create: bool) -> Result<OwnedFd> {
     let name = RawName::new(path);
     if create {
-        let options = kind.protocol().directory_options(None);
+        let options = kind.protocol().directory_options;
         let step = format!("choose a place that is writable, and set {options} to it");
         fs::create_dir_all(path)
             .cannot(format_args!("create {name}"))

@@ -62,7 +62,7 @@ pub struct Filesystem {
     pub requests: RequestCounter,
     pub helper: Arc<Helper>,
     /// Decides which paths are plugins.
-    pub protocol: &'static dyn Protocol,
+    pub protocol: &'static Protocol,
     pub recent_writers: RecentWriters,
     pub replaced_policies: ReplacedPolicies,
     /// Set by the watcher while some plugin's directory has no inotify watch.

@@ -51,8 +51,57 @@ macro_rules! codes {
 }
 
 codes!(
-    /// Why an exec ends as it does.
+    /// Why a plugin does not work, for the log, `why`, doctor and trace. Each has a row in
+    /// `docs/causes.md`.
     Cause {
+        // Only doctor and trace see these. doctor prints its findings in this order, because one
+        // often explains those after it.
+        StalledMount = "stalled-mount",
+        NotMounted = "not-mounted",
+        StaleSource = "stale-source",
+        NoFuse = "no-fuse",
+        OldKernel = "old-kernel",
+        NoHostPath = "no-host-path",
+        RemovedDirectory = "removed-directory",
+        IdmappedVolume = "idmapped-volume",
+        BypassingMount = "bypassing-mount",
+        ReadOnly = "read-only",
+        SplitDirectories = "split-directories",
+        WrongDirectory = "wrong-directory",
+        UnlistableDirectory = "unlistable-directory",
+        UnreadableConfiguration = "unreadable-configuration",
+        BadConfiguration = "bad-configuration",
+        MissingPlugin = "missing-plugin",
+        UnsupportedVersion = "unsupported-version",
+        NoNetwork = "no-network",
+        NeedsRestart = "needs-restart",
+        MisnamedDriver = "misnamed-driver",
+        StrayFile = "stray-file",
+        WritableDriver = "writable-driver",
+        Hung = "hung",
+        InitTimeout = "init-timeout",
+        InitFailed = "init-failed",
+        CallFailed = "call-failed",
+        EmptyReply = "empty-reply",
+        BadReply = "bad-reply",
+        EndlessReply = "endless-reply",
+        FailingCalls = "failing-calls",
+        RetryStorm = "retry-storm",
+        ConsumerFailing = "consumer-failing",
+        StaleWatch = "stale-watch",
+        HiddenNetwork = "hidden-network",
+        NoTakeover = "no-takeover",
+        StalePolicy = "stale-policy",
+        LogUnwritable = "log-unwritable",
+        BlindLog = "blind-log",
+        NoUnit = "no-unit",
+        UnitOrder = "unit-order",
+        Selinux = "selinux",
+        UnverifiedConsumer = "unverified-consumer",
+        NoConsumer = "no-consumer",
+        UnknownKind = "unknown-kind",
+
+        // The log has those from here on.
         Ok = "ok",
         Unknown = "unknown",
         MissingFile = "missing-file",
@@ -87,10 +136,17 @@ codes!(
         NotStarted = "not-started",
         SecurityModule = "security-module",
         OomKilled = "oom-killed",
+        TimeLimit = "time-limit",
+        RefusedRead = "refused-read",
     }
 );
 
 impl Cause {
+    /// Those that the log can give for an exec or an exit.
+    pub fn logged() -> impl Iterator<Item = &'static Self> {
+        Self::ALL.iter().skip_while(|cause| **cause != Self::Ok)
+    }
+
     /// Whether a permission check failed, so that a grant may cure it.
     pub fn is_refusal(&self) -> bool {
         matches!(

@@ -174,7 +174,7 @@ impl PluginWatcher {
     }
 
     fn has_listener(&self) -> bool {
-        self.fs.protocol.consumer_watches_directory()
+        self.fs.protocol.consumer_watches_directory
     }
 
     fn notify_of_removal(&self, path: &Path, reported: Option<FileKind>) {

@@ -1,7 +1,7 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, trace, host, log_reader.
+//! locate, install, trace, host, log_reader, plugin.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -15,10 +15,11 @@ mod host;
 mod install;
 mod locate;
 mod log_reader;
+mod plugin;
 mod suggest;
 mod trace;
 
-use execfs::{audit, config, daemon, exec, fs, log, model, plugin, policy, proc, sys};
+use execfs::{audit, config, daemon, exec, fs, log, model, policy, proc, sys};
 
 fn main() -> std::process::ExitCode {
     cli::main()

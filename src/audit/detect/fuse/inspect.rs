@@ -66,8 +66,8 @@ impl Inspector {
                 caller.thread()?,
                 // OPEN is of the file that was meant. Any other request may have stopped short of it.
                 !request.is_open(),
-                protocol.verb_location(),
-                protocol.verbs(),
+                protocol.verb_location,
+                protocol.verbs,
             ),
             false => ExecArgs::default(),
         };

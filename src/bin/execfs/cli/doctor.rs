@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn to_json(finding: &Finding) -> Value {
     json!({
         "severity": finding.severity,
-        "cause": finding.code,
+        "cause": finding.cause,
         "path": finding.path,
         "consumer": finding.consumer,
         "detail": finding.detail,
@@ -90,7 +90,7 @@ fn write(out: &mut dyn Write, list: &Checklist) -> io::Result<()> {
         list.findings.chunk_by(|a, b| without_consumer(a) == without_consumer(b)).collect();
     let mut remedy_above = None;
     for group in &groups {
-        let Some(Finding { severity, code, path, detail, remedy, .. }) = group.first() else {
+        let Some(Finding { severity, cause, path, detail, remedy, .. }) = group.first() else {
             continue;
         };
         let mark = match severity {
@@ -98,7 +98,7 @@ fn write(out: &mut dyn Write, list: &Checklist) -> io::Result<()> {
             Severity::Warning => paint(Style::Warning, "warning"),
         };
         let path = path.as_ref().map(|path| format!("  {path}")).unwrap_or_default();
-        writeln!(out, "{mark}  {}{path}", paint(Style::Heading, code))?;
+        writeln!(out, "{mark}  {}{path}", paint(Style::Heading, cause))?;
         for consumer in group.iter().filter_map(|finding| finding.consumer.as_ref()) {
             writeln!(out, "         for {consumer}")?;
         }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::host::consumer::ConsumerId;
 use crate::model::{Cause, RawName};
-use crate::plugin::{Defect, DefectKind};
+use crate::plugin::Defect;
 
 /// The worst sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -15,72 +15,6 @@ use crate::plugin::{Defect, DefectKind};
 pub enum Severity {
     Fault,
     Warning,
-}
-
-macro_rules! codes {
-    ($($variant:ident,)*) => {
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-        #[serde(rename_all = "kebab-case")]
-        pub enum Code {
-            $($variant,)*
-            /// As the log and `why` have it.
-            #[serde(untagged)]
-            Exec(Cause),
-        }
-
-        #[cfg(test)]
-        const OWN_CODES: &[Code] = &[$(Code::$variant,)*];
-    };
-}
-
-// Stable names, in the order in which to deal with them: one often explains those after it.
-codes! {
-    StalledMount,
-    DeadMount,
-    NotMounted,
-    StaleSource,
-    NoFuse,
-    OldKernel,
-    NoHostPath,
-    RemovedDirectory,
-    IdmappedVolume,
-    BypassingMount,
-    ReadOnly,
-    SplitDirectories,
-    WrongDirectory,
-    UnlistableDirectory,
-    BadConfiguration,
-    MissingPlugin,
-    UnsupportedVersion,
-    MisnamedDriver,
-    StrayFile,
-    WritableDriver,
-    Hung,
-    InitTimeout,
-    InitFailed,
-    CallFailed,
-    EmptyReply,
-    BadReply,
-    EndlessReply,
-    FailingCalls,
-    RetryStorm,
-    StaleWatch,
-    NoTakeover,
-    StalePolicy,
-    LogUnwritable,
-    BlindLog,
-    NoUnit,
-    UnitOrder,
-    Selinux,
-    UnverifiedConsumer,
-    NoConsumer,
-    UnknownKind,
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -120,7 +54,7 @@ impl fmt::Display for Remedy {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     pub severity: Severity,
-    pub code: Code,
+    pub cause: Cause,
     /// The host's name for it, if it has one.
     pub path: Option<RawName>,
     pub consumer: Option<ConsumerId>,
@@ -129,13 +63,13 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn fault(code: Code, detail: impl Into<String>, remedy: Remedy) -> Self {
+    pub fn fault(cause: Cause, detail: impl Into<String>, remedy: Remedy) -> Self {
         let detail = detail.into();
-        Self { severity: Severity::Fault, code, path: None, consumer: None, detail, remedy }
+        Self { severity: Severity::Fault, cause, path: None, consumer: None, detail, remedy }
     }
 
-    pub fn warning(code: Code, detail: impl Into<String>, remedy: Remedy) -> Self {
-        Self::fault(code, detail, remedy).warning_if(true)
+    pub fn warning(cause: Cause, detail: impl Into<String>, remedy: Remedy) -> Self {
+        Self::fault(cause, detail, remedy).warning_if(true)
     }
 
     /// Makes it a warning, if it keeps no plugin from working at present.
@@ -154,25 +88,8 @@ impl Finding {
 
 impl From<Defect> for Finding {
     fn from(defect: Defect) -> Self {
-        let code = match defect.kind {
-            DefectKind::Missing => Code::Exec(Cause::MissingFile),
-            DefectKind::MissingConfigured => Code::MissingPlugin,
-            DefectKind::BadConfiguration => Code::BadConfiguration,
-            DefectKind::UnsupportedVersion => Code::UnsupportedVersion,
-            DefectKind::Hung => Code::Hung,
-            DefectKind::Misnamed => Code::MisnamedDriver,
-            DefectKind::StrayFile => Code::StrayFile,
-            DefectKind::MissingCommand => Code::Exec(Cause::MissingCommand),
-            DefectKind::MissingLibrary => Code::Exec(Cause::MissingLibrary),
-            DefectKind::InitTimeout => Code::InitTimeout,
-            DefectKind::InitFailed => Code::InitFailed,
-            DefectKind::CallFailed => Code::CallFailed,
-            DefectKind::EmptyReply => Code::EmptyReply,
-            DefectKind::BadReply => Code::BadReply,
-            DefectKind::EndlessReply => Code::EndlessReply,
-        };
         Self::fault(
-            code,
+            defect.cause,
             defect.detail,
             Remedy::without_grant(defect.advice).with_commands(defect.command),
         )
@@ -206,9 +123,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_manual_has_one_row_for_each_code() {
-        let codes = OWN_CODES.iter().map(Code::to_string);
-        let codes = BTreeSet::from_iter(codes.chain(Cause::ALL.iter().map(Cause::to_string)));
+    fn the_manual_has_one_row_for_each_cause() {
+        let codes = BTreeSet::from_iter(Cause::ALL.iter().map(Cause::to_string));
         let lines = include_str!("../../../../docs/causes.md").lines();
         let mut rows =
             Vec::from_iter(lines.filter_map(|it| it.strip_prefix("| `")?.split('`').next()));

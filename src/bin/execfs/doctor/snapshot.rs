@@ -13,8 +13,8 @@ use crate::host::mount_users::MountUser;
 use crate::host::platform::Platform;
 use crate::host::stale_source::StaleSource;
 use crate::model::{Cause, Gid, RawName, Uid};
-use crate::plugin::listing::Listed;
-use crate::plugin::{Defect, Kind, Protocol, Reply};
+use crate::plugin::layout::Listed;
+use crate::plugin::{Defect, Kind, Reply, reply};
 use crate::sys::child::{Limits, RunOutput};
 use crate::sys::mountinfo::Mount;
 
@@ -185,13 +185,16 @@ pub struct ProbeFacts {
 }
 
 impl ProbeFacts {
-    pub fn defect(&self, protocol: &dyn Protocol, run: &RunOutput) -> Option<Defect> {
-        protocol.judge_reply(&Reply {
-            verb: Some(self.verb),
-            status: &run.status,
-            output: Some(&run.output),
-            other_output: &run.stderr,
-            limits: self.limits,
-        })
+    pub fn defect(&self, kind: Kind, run: &RunOutput) -> Option<Defect> {
+        reply::judge(
+            kind,
+            &Reply {
+                verb: Some(self.verb),
+                status: &run.status,
+                output: Some(&run.output),
+                other_output: &run.stderr,
+                limits: self.limits,
+            },
+        )
     }
 }

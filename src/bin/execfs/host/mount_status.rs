@@ -179,7 +179,7 @@ fn options(config: &Config, has_file: bool) -> impl Iterator<Item = String> {
         .map(move |pod| flag("pod", pod.to_string().as_ref()));
     let others = [
         (config.kind != Kind::default()).then(|| format!("--kind {}", config.kind)),
-        (config.name != config.kind.protocol().names().mount)
+        (config.name != config.kind.protocol().mount_name)
             .then(|| flag("name", config.name.as_ref())),
         (config.log != default_log(&config.name)).then(|| flag("log", config.log.as_ref())),
         (!config.passthrough).then(|| "--no-passthrough".into()),

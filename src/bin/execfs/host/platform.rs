@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::timeout::{self, FILE_TIMEOUT};
-use crate::plugin::Kind;
+use crate::plugin::{self, Kind};
 use crate::sys::{child, file};
 
 #[derive(Debug)]
@@ -88,7 +88,7 @@ pub fn existing_directories(kind: Kind) -> Vec<&'static Path> {
         let exists = child::run_with_timeout(FILE_TIMEOUT, || file::open_path(dir).is_ok());
         !matches!(exists, Ok(Some(false)))
     };
-    let known = kind.protocol().known_directories().iter();
+    let known = plugin::facts(kind).known_directories.iter();
     known.map(|it| Path::new(it.path)).filter(may_exist).collect()
 }
 

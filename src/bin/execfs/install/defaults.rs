@@ -38,7 +38,7 @@ pub fn fill(root: &InstallRoot, flags: &mut Flags) -> Result<Option<String>> {
 fn free_name(root: &InstallRoot, kind: Kind) -> Option<String> {
     let mut taken = root.configured();
     taken.extend(registry::all().into_iter().filter(|_| root.is_live()).map(|it| it.name));
-    let first = kind.protocol().names().mount;
+    let first = kind.protocol().mount_name;
     let numbered = (2..=u32::MAX).map(|number| format!("{first}{number}"));
     std::iter::once(first.to_owned()).chain(numbered).find(|name| !taken.contains(name))
 }

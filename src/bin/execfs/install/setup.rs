@@ -20,7 +20,7 @@ use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, PACKAGED_UNITS, TRANSIENT_UNIT, UNIT};
 use crate::host::systemd::{systemctl, unit_name};
 use crate::model::{Context, Error, FileKind, Pid, RawName, Result, reason, word};
-use crate::plugin::Kind;
+use crate::plugin::{self, Kind};
 use crate::proc::Process;
 use crate::sys::child::wait_until;
 use crate::sys::file;
@@ -88,14 +88,14 @@ pub fn install(
 }
 
 fn cost_of_failure(config: &Config) -> Option<String> {
-    let protocol = config.kind.protocol();
+    let facts = plugin::facts(config.kind);
     Some(format!(
         "every {} in {} will run through execfs. While the mount does not answer, {}. systemd \
          replaces a daemon that crashes or hangs, and calls wait for the new one. `execfs \
          uninstall --name {}` undoes this; `execfs doctor` and `execfs trace` need no mount",
-        protocol.names().plugin,
+        facts.plugin_noun,
         word(&config.mountpoint),
-        protocol.cost_of_failure()?,
+        facts.cost_of_failure?,
         config.name
     ))
 }
@@ -171,8 +171,8 @@ impl InstallPlan<'_> {
                 return Err(Error::failed(format!("cannot make {name}: {}", reason(errno))).next(
                     format!(
                         "install {} instead, and set {} to it",
-                        kind.protocol().writable_directory(),
-                        kind.protocol().directory_options(None)
+                        plugin::facts(kind).writable_directory,
+                        kind.protocol().directory_options
                     ),
                 ));
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::model::{Error, RawName, Result};
-use crate::plugin::Kind;
+use crate::plugin::{self, Kind};
 use crate::sys::pidfd;
 
 const SHIPPED: &str = include_str!("../../../../systemd/execfs@.service");
@@ -34,7 +34,7 @@ pub fn wanted_by() -> impl Iterator<Item = &'static str> {
 
 /// The services of the kind's consumers that the shipped unit does not name.
 pub fn other_services(kind: Kind) -> impl Iterator<Item = &'static str> {
-    kind.protocol().services().iter().copied().filter(|&it| wanted_by().all(|named| named != it))
+    plugin::facts(kind).services.iter().copied().filter(|&it| wanted_by().all(|named| named != it))
 }
 
 fn values(key: &str) -> impl Iterator<Item = &'static str> {

@@ -35,7 +35,7 @@ pub fn log_paths(dir: Option<&Path>, warn: fn(String)) -> Result<Vec<PathBuf>> {
         warn(format!("no mount is known for {dir}, so this is the default log"));
     }
     Ok(if logs.is_empty() {
-        vec![default_log(Kind::default().protocol().names().mount)]
+        vec![default_log(Kind::default().protocol().mount_name)]
     } else {
         Vec::from_iter(logs)
     })

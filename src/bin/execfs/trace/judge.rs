@@ -18,7 +18,7 @@ use crate::exec::predict::{self, ProgramPath};
 use crate::exec::{Environment, ExecContext};
 use crate::host::process_context::ProcessContext;
 use crate::model::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
-use crate::plugin::{Defect, Reply, ReplyStream};
+use crate::plugin::{Defect, Reply, ReplyStream, reply};
 use crate::sys::child::{Limits, RunStatus};
 use crate::sys::mountinfo::Mount;
 
@@ -65,8 +65,8 @@ pub fn all(calls: Vec<Call>) -> Vec<(Call, CallVerdict)> {
 
 fn judge_reply(call: &Call, status: ExitStatus) -> Option<Defect> {
     let Call { stdout, stderr, .. } = call;
-    let protocol = call.directory.kind.protocol();
-    let (output, other_output): (_, &[u8]) = match protocol.reply_stream() {
+    let kind = call.directory.kind;
+    let (output, other_output): (_, &[u8]) = match reply::stream(kind) {
         ReplyStream::Combined if stdout.is_whole() && stderr.is_whole() => {
             (Some(&*call.combined), &[])
         }
@@ -74,14 +74,17 @@ fn judge_reply(call: &Call, status: ExitStatus) -> Option<Defect> {
         _ => (None, &call.combined),
     };
     let killed = RunStatus::Killed(status.signal().unwrap_or_default());
-    protocol.judge_reply(&Reply {
-        verb: call.verb,
-        status: &status.code().map_or(killed, RunStatus::Exited),
-        output,
-        other_output,
-        // A trace ends no call.
-        limits: Limits { time: Duration::MAX, output: usize::MAX },
-    })
+    reply::judge(
+        kind,
+        &Reply {
+            verb: call.verb,
+            status: &status.code().map_or(killed, RunStatus::Exited),
+            output,
+            other_output,
+            // A trace ends no call.
+            limits: Limits { time: Duration::MAX, output: usize::MAX },
+        },
+    )
 }
 
 /// Whose root a call is examined in.

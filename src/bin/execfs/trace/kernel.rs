@@ -16,7 +16,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use super::directories::Prefix;
 use super::event::{BpfEvent, CallId};
 use crate::model::{Error, Pid, RawName, Result, reason};
-use crate::plugin::{Kind, Protocol, ReplyStream, VerbLocation};
+use crate::plugin::{Kind, ReplyStream, VerbLocation, reply};
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 const INSTEAD: &str =
@@ -88,7 +88,7 @@ impl Kernel {
             .load(aya::include_bytes_aligned!("bpf/trace.o"))?;
         let mut kinds: Array<_, [u8; KIND_SIZE]> = take(&mut object, "kinds")?;
         for &kind in Kind::value_variants() {
-            kinds.set(kind as u32, encode(kind.protocol()).ok_or("a verb does not fit")?, 0)?;
+            kinds.set(kind as u32, encode(kind).ok_or("a verb does not fit")?, 0)?;
         }
         for name in TRACEPOINTS {
             let program = object.program_mut(name).ok_or("a program is missing")?;
@@ -193,15 +193,16 @@ fn padded<const N: usize>(bytes: &[u8]) -> Option<[u8; N]> {
 }
 
 /// `struct kind`.
-fn encode(protocol: &dyn Protocol) -> Option<[u8; KIND_SIZE]> {
-    let variable = match protocol.verb_location() {
+fn encode(kind: Kind) -> Option<[u8; KIND_SIZE]> {
+    let protocol = kind.protocol();
+    let variable = match protocol.verb_location {
         // A kind with no source has no verbs, so nothing matches and nothing leaves the kernel.
         VerbLocation::FirstArgument | VerbLocation::None => String::new(),
         VerbLocation::Variable(name) => format!("{name}="),
     };
-    let is_secret = protocol.reply_stream() == ReplyStream::SecretStdout;
+    let is_secret = reply::stream(kind) == ReplyStream::SecretStdout;
     let mut bytes = [is_secret.into(), variable.len() as u64].map(u64::to_ne_bytes).concat();
-    for word in [&*variable].iter().chain(protocol.verbs()) {
+    for word in [&*variable].iter().chain(protocol.verbs) {
         bytes.extend(padded::<WORD>(word.as_bytes())?);
     }
     padded(&bytes)

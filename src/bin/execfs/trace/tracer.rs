@@ -134,7 +134,7 @@ impl Tracer {
     fn describe(&mut self, exec: &BpfExec) -> Option<Call> {
         let (Prefix { fs_path, directory, below }, _) = self.prefixes.get(exec.prefix)?;
         let rest = exec.fs_path.as_path().strip_prefix(&fs_path.path).ok()?;
-        let verbs = directory.kind.protocol().verbs();
+        let verbs = directory.kind.protocol().verbs;
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(exec.time, Duration::from);
         Some(Call {
             time: Timestamp::now().checked_sub(now.saturating_sub(exec.time)).ok()?,

@@ -70,7 +70,7 @@ pub(super) fn write(out: &mut dyn Write, is_up: bool, reports: &[MountReport]) -
     })?;
     page.of_daemon("exec_causes_total", "Exec attempts, by cause.", |status| {
         let count = |cause| status.counters.causes.get(cause).copied().unwrap_or_default();
-        Cause::ALL.iter().map(|cause| labelled("cause", cause, count(cause))).collect::<Vec<_>>()
+        Cause::logged().map(|cause| labelled("cause", cause, count(cause))).collect::<Vec<_>>()
     })?;
     page.of_daemon("failed_exits_total", "Plugins that started and then failed.", |status| {
         plain(status.counters.failed_exits)

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::doctor::Finding;
 use crate::log::failure::LoggedCause;
 use crate::model::{Cause, ErrnoName, Gid, Pid, RawName, Uid, Workload};
-use crate::plugin::ReplyStream;
+use crate::plugin::{ReplyStream, reply};
 use crate::trace::{Call, CallVerdict, End, Output};
 
 #[derive(Clone, Serialize)]
@@ -51,8 +51,8 @@ impl Line {
             CallVerdict::Ok => (Cause::Ok.to_string(), None),
             CallVerdict::Explained(it) => (it.cause.to_string(), Some((it.detail, it.remedy))),
             CallVerdict::Rejected(defect) => {
-                let Finding { code, detail, remedy, .. } = defect.into();
-                (code.to_string(), Some((detail, remedy.to_string())))
+                let Finding { cause, detail, remedy, .. } = defect.into();
+                (cause.to_string(), Some((detail, remedy.to_string())))
             }
             CallVerdict::BadEnd(status) => {
                 let (cause, what) = match status.code() {
@@ -66,7 +66,7 @@ impl Line {
         };
         let (detail, remedy) = words.unzip();
         let text = |output: &Output| String::from_utf8_lossy(output.shown()).into_owned();
-        let is_secret = call.directory.kind.protocol().reply_stream() == ReplyStream::SecretStdout;
+        let is_secret = reply::stream(call.directory.kind) == ReplyStream::SecretStdout;
         Self {
             time: call.time,
             directory: RawName::new(&call.directory.path),

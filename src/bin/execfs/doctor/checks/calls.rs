@@ -3,20 +3,20 @@
 use jiff::Timestamp;
 
 use crate::doctor::calls::{FailingCall, LoggedCalls, RetryStorm};
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::{ConsumerFacts, Snapshot};
 use crate::log::record::printable;
-use crate::model::word;
-use crate::plugin::Protocol;
+use crate::model::{Cause, word};
+use crate::plugin::{self, Kind};
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
-    let protocol = snapshot.kind.protocol();
+    let kind = snapshot.kind;
     let mut findings = Vec::new();
     // If it cannot start now, that comes first, and most likely explains the log.
     for plugin in facts.scan.runnable() {
         let Some(calls) = facts.calls.of(plugin) else { continue };
-        let failing = calls.failing.iter().map(|it| failing_calls(protocol, facts, it));
-        let storm = calls.storm.as_ref().and_then(|it| retry_storm(protocol, facts, it));
+        let failing = calls.failing.iter().map(|it| failing_calls(kind, facts, it));
+        let storm = calls.storm.as_ref().and_then(|it| retry_storm(kind, facts, it));
         let path = facts.consumer.on_host(plugin.as_path());
         findings.extend(failing.chain(storm).map(|it| it.at(&path)));
     }
@@ -28,7 +28,7 @@ pub fn note(ConsumerFacts { consumer, calls, .. }: &ConsumerFacts) -> Option<Str
     Some(format!("The calls of {} were not checked. The exec log: {reason}", consumer.label))
 }
 
-fn failing_calls(protocol: &dyn Protocol, facts: &ConsumerFacts, call: &FailingCall) -> Finding {
+fn failing_calls(kind: Kind, facts: &ConsumerFacts, call: &FailingCall) -> Finding {
     let what = call.verb.as_deref().map_or("call".into(), |verb| format!("`{}`", printable(verb)));
     let repeats = match call.count {
         1 => String::new(),
@@ -42,33 +42,33 @@ fn failing_calls(protocol: &dyn Protocol, facts: &ConsumerFacts, call: &FailingC
     match &call.cause {
         Some(cause) => {
             let remedy = Remedy::without_grant(printable(&call.remedy));
-            Finding::fault(Code::Exec(cause.clone()), detail, remedy)
+            Finding::fault(cause.clone(), detail, remedy)
         }
         None => {
-            let remedy = see_the_reply(protocol, facts, call.verb.as_deref());
-            Finding::fault(Code::FailingCalls, detail, remedy)
+            let remedy = see_the_reply(kind, facts, call.verb.as_deref());
+            Finding::fault(Cause::FailingCalls, detail, remedy)
         }
     }
 }
 
 fn retry_storm(
-    protocol: &dyn Protocol,
+    kind: Kind,
     facts: &ConsumerFacts,
     RetryStorm { count, last }: &RetryStorm,
 ) -> Option<Finding> {
-    let verb = protocol.retried_verb()?;
+    let verb = plugin::facts(kind).retried_verb?;
     let detail = format!(
         "Its `{verb}` was called {count} times in a row, last at {}, though it exits with 0. A \
          consumer does that when it rejects the reply, as for a warning beside the JSON.",
         time(*last)
     );
-    Some(Finding::fault(Code::RetryStorm, detail, see_the_reply(protocol, facts, Some(verb))))
+    Some(Finding::fault(Cause::RetryStorm, detail, see_the_reply(kind, facts, Some(verb))))
 }
 
 /// A probe answers at once, but makes only one kind of call.
-fn see_the_reply(protocol: &dyn Protocol, facts: &ConsumerFacts, verb: Option<&str>) -> Remedy {
+fn see_the_reply(kind: Kind, facts: &ConsumerFacts, verb: Option<&str>) -> Remedy {
     let directory = word(facts.consumer.on_host(""));
-    if verb.is_some() && verb == protocol.probe_verb() && facts.probe.is_none() {
+    if verb.is_some() && verb == kind.protocol().probe_verb && facts.probe.is_none() {
         let pid = facts.consumer.label.pid.map(|pid| format!(" --pid {pid}")).unwrap_or_default();
         return Remedy::without_grant("Call it, to see what it prints.")
             .with_commands([format!("execfs doctor {directory}{pid} --probe")]);

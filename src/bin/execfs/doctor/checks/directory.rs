@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use super::remedies;
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::{ConsumerFacts, DirectoryScan, Snapshot};
 use crate::host::consumer::{Consumer, VolumeSource, Watch};
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::BindState;
 use crate::model::{Cause, Uid, word};
-use crate::plugin::ConsumerRole;
+use crate::plugin::{self, ConsumerRole};
 use crate::sys::mount::health::Health;
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
@@ -30,7 +30,7 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
             holds.chain(stale_watch(consumer)).chain(lacking).collect()
         }
         VolumeSource::Removed => vec![Finding::fault(
-            Code::RemovedDirectory,
+            Cause::RemovedDirectory,
             "The directory that it bound has since been removed, so it sees no plugin.",
             Remedy::without_grant("Restart it.").with_commands(consumer.restart_command.clone()),
         )],
@@ -64,7 +64,7 @@ pub fn noexec(snapshot: &Snapshot, consumer: &Consumer) -> Option<Finding> {
     };
     let detail = "The plugin directory is on a filesystem that is mounted noexec.";
     let remedy = remedy.with_commands(consumer.restart_command.clone());
-    Some(Finding::fault(Code::Exec(Cause::Noexec), detail, remedy))
+    Some(Finding::fault(Cause::Noexec, detail, remedy))
 }
 
 fn no_host_path(snapshot: &Snapshot, consumer: &Consumer) -> Finding {
@@ -82,7 +82,7 @@ fn no_host_path(snapshot: &Snapshot, consumer: &Consumer) -> Finding {
         "Give its pod a hostPath volume for {host}, mounted at {own}. {place}"
     ));
     let detail = format!("Its {own} is not a directory of the host, so it sees no driver there.");
-    Finding::fault(Code::NoHostPath, detail, remedy)
+    Finding::fault(Cause::NoHostPath, detail, remedy)
 }
 
 fn check_hold(consumer: &Consumer, mount: &MountStatus) -> Option<Finding> {
@@ -92,7 +92,7 @@ fn check_hold(consumer: &Consumer, mount: &MountStatus) -> Option<Finding> {
          container keeps whatever was there when it started.",
         word(&mount.mountpoint)
     );
-    let finding = Finding::fault(Code::BypassingMount, detail, remedies::attach(consumer, mount));
+    let finding = Finding::fault(Cause::BypassingMount, detail, remedies::attach(consumer, mount));
     // Root needs no grant, so all that it can miss is the log.
     Some(finding.warning_if(consumer.label.uid == Uid::ROOT))
 }
@@ -110,14 +110,14 @@ fn stale_watch(consumer: &Consumer) -> Option<Finding> {
         Watch::None | Watch::Directory | Watch::Source => return None,
     };
     let remedy = Remedy::new("Restart it.").with_commands(consumer.restart_command.clone());
-    Some(Finding::fault(Code::StaleWatch, detail, remedy))
+    Some(Finding::fault(Cause::StaleWatch, detail, remedy))
 }
 
 fn missing_or_read_only(snapshot: &Snapshot, facts: &ConsumerFacts) -> Option<Finding> {
     let directory = facts.consumer.backing.host_directory()?;
     let is_missing = matches!(facts.scan, DirectoryScan::Failed { errno: libc::ENOENT });
     // Packages put plugins in a read-only /usr, and a configuration says which must be there.
-    if !is_missing && !snapshot.kind.protocol().consumer_watches_directory() {
+    if !is_missing && !snapshot.kind.protocol().consumer_watches_directory {
         return None;
     }
     let Some(mount) = snapshot.host.table.mount_beneath(directory).filter(|it| it.read_only) else {
@@ -127,19 +127,15 @@ fn missing_or_read_only(snapshot: &Snapshot, facts: &ConsumerFacts) -> Option<Fi
     let detail = format!("The plugin directory {state}: {} is read-only.", word(&mount.point));
     let remedy = Remedy::without_grant(format!(
         "Set {} to a writable directory such as {}, and point the installers at it.",
-        snapshot.kind.protocol().directory_options(None),
-        snapshot.kind.protocol().writable_directory()
+        snapshot.kind.protocol().directory_options,
+        plugin::facts(snapshot.kind).writable_directory
     ));
-    let finding = Finding::fault(Code::ReadOnly, detail, remedy);
+    let finding = Finding::fault(Cause::ReadOnly, detail, remedy);
     Some(finding.warning_if(facts.scan.has_installed_plugin()))
 }
 
 fn missing(directory: &Path) -> Finding {
     let remedy = Remedy::without_grant("Make it, and then install the plugins in it.")
         .with_commands([format!("mkdir -p {}", word(directory))]);
-    Finding::fault(
-        Code::Exec(Cause::MissingDirectory),
-        "The plugin directory does not exist.",
-        remedy,
-    )
+    Finding::fault(Cause::MissingDirectory, "The plugin directory does not exist.", remedy)
 }

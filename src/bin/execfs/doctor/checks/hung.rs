@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::doctor::calls::HungCall;
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::Snapshot;
 use crate::host::consumer::ConsumerId;
 use crate::host::mount_status::MountStatus;
-use crate::model::Uid;
+use crate::model::{Cause, Uid};
+use crate::plugin;
 
 /// One finding for each plugin, verb and caller. The plugin may have been removed meanwhile.
 pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Vec<Finding> {
@@ -44,7 +45,7 @@ fn hung(
     if others > 0 {
         detail += &format!(" Later calls like it that hang too: {others}.");
     }
-    if consumer.is_some() && snapshot.kind.protocol().retried_verb() == Some(verb) {
+    if consumer.is_some() && plugin::facts(snapshot.kind).retried_verb == Some(verb) {
         detail += " Until it ends, the consumer can use no other plugin either.";
     }
     let remedy = Remedy::without_grant(
@@ -52,7 +53,7 @@ fn hung(
          shows what the next call prints.",
     );
     let show = |pid| format!("ps -o pid,stat,wchan:24,comm --pid {pid} --ppid {pid}");
-    let finding = Finding::fault(Code::Hung, detail, remedy.with_commands(call.pid.map(show)));
+    let finding = Finding::fault(Cause::Hung, detail, remedy.with_commands(call.pid.map(show)));
     // Any user can stop a process of their own. Root's may be a consumer that was not asked about.
     Finding { consumer: consumer.cloned(), ..finding }
         .warning_if(consumer.is_none() && call.uid != Uid::ROOT)

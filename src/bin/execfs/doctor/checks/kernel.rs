@@ -1,8 +1,9 @@
 //! What execfs needs of the kernel.
 
-use crate::doctor::finding::{Checklist, Code, Finding, Remedy};
+use crate::doctor::finding::{Checklist, Finding, Remedy};
 use crate::doctor::snapshot::KernelFacts;
 use crate::host::features::FEATURES;
+use crate::model::Cause;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 
@@ -20,7 +21,7 @@ pub fn check(kernel: &KernelFacts, is_needed: bool, list: &mut Checklist) {
 fn no_fuse() -> Finding {
     let detail = "There is no FUSE device, so execfs cannot mount.";
     let remedy = Remedy::new("Load the module. In a container, pass the device in.");
-    Finding::fault(Code::NoFuse, detail, remedy.with_commands(["modprobe fuse".into()]))
+    Finding::fault(Cause::NoFuse, detail, remedy.with_commands(["modprobe fuse".into()]))
         .at("/dev/fuse")
 }
 
@@ -29,7 +30,7 @@ fn old_kernel(version: (u32, u32)) -> Option<Finding> {
     if version < OLDEST_KERNEL {
         let detail =
             format!("This is {}, and execfs needs {}.", linux(version), linux(OLDEST_KERNEL));
-        return Some(Finding::fault(Code::OldKernel, detail, Remedy::new("Upgrade the kernel.")));
+        return Some(Finding::fault(Cause::OldKernel, detail, Remedy::new("Upgrade the kernel.")));
     }
     let costs = FEATURES.iter().filter_map(|feature| {
         let since = feature.since.filter(|&since| version < since)?;
@@ -37,7 +38,7 @@ fn old_kernel(version: (u32, u32)) -> Option<Finding> {
     });
     let costs = costs.reduce(|all, next| all + &next)?;
     let remedy = Remedy::new("No action is needed. A newer kernel removes these limits.");
-    Some(Finding::warning(Code::OldKernel, format!("This is {}.{costs}", linux(version)), remedy))
+    Some(Finding::warning(Cause::OldKernel, format!("This is {}.{costs}", linux(version)), remedy))
 }
 
 fn selinux() -> Finding {
@@ -48,7 +49,7 @@ fn selinux() -> Finding {
          execute, as with `--context system_u:object_r:container_file_t:s0`.",
     );
     Finding::warning(
-        Code::Selinux,
+        Cause::Selinux,
         detail,
         remedy.with_commands(["ausearch -m avc -ts recent".into()]),
     )

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::Snapshot;
 use crate::host::consumer::Consumer;
-use crate::model::{RawName, word};
+use crate::model::{Cause, RawName, word};
 use crate::plugin::{ConsumerRole, Kind};
 
 pub fn check(snapshot: &Snapshot) -> Vec<Finding> {
@@ -25,7 +25,7 @@ pub fn check(snapshot: &Snapshot) -> Vec<Finding> {
             let mut readers = running.iter().filter(|it| it.source.as_ref() == Some(other));
             let finding = match readers.find(|reader| reader.role != consumer.role) {
                 Some(kubelet) if consumer.role == ConsumerRole::ControllerManager => {
-                    Some(split(*kind, kubelet, other, own).warning_if(has == plugins))
+                    Some(split(kubelet, other, own).warning_if(has == plugins))
                 }
                 Some(_) => None,
                 // Beside plugins that are in use, they may be left over from a move.
@@ -41,22 +41,23 @@ pub fn check(snapshot: &Snapshot) -> Vec<Finding> {
     findings
 }
 
-fn split(kind: Kind, kubelet: &Consumer, other: &Path, own: &Path) -> Finding {
+fn split(kubelet: &Consumer, other: &Path, own: &Path) -> Finding {
     let [other, own] = [other, own].map(word);
     let detail = format!(
         "It reads {own}, while {} reads {other}. A driver that attaches volumes is needed by both.",
         kubelet.label
     );
-    let option = kind.protocol().directory_options(Some(ConsumerRole::ControllerManager));
-    let advice = format!("Change the controller manager's hostPath, or its {option}, to {other}.");
-    Finding::fault(Code::SplitDirectories, detail, Remedy::without_grant(advice))
+    let advice = format!(
+        "Change the controller manager's hostPath, or its --flex-volume-plugin-dir, to {other}."
+    );
+    Finding::fault(Cause::SplitDirectories, detail, Remedy::without_grant(advice))
 }
 
 fn wrong_directory(kind: Kind, plugin: &RawName, other: &Path, own: &Path) -> Finding {
     let [plugin, other, own] = [plugin.as_path(), other, own].map(word);
     let detail = format!("{plugin} is installed in {other}, but it reads {own}.");
-    let options = kind.protocol().directory_options(None);
+    let options = kind.protocol().directory_options;
     let advice =
         format!("Change the hostPath of its installer to {own}, or set {options} to {other}.");
-    Finding::fault(Code::WrongDirectory, detail, Remedy::without_grant(advice))
+    Finding::fault(Cause::WrongDirectory, detail, Remedy::without_grant(advice))
 }

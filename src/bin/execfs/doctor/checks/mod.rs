@@ -17,11 +17,11 @@ mod writable;
 
 use std::collections::BTreeSet;
 
-use super::finding::{Checklist, Code, Finding, Remedy};
+use super::finding::{Checklist, Finding, Remedy};
 use super::snapshot::{ConsumerFacts, DirectoryScan, Snapshot};
 use crate::host::consumer::{Consumer, ConsumerId};
-use crate::model::RawName;
-use crate::plugin::Kind;
+use crate::model::{Cause, RawName};
+use crate::plugin::{self, Kind};
 
 pub fn run(snapshots: &[Snapshot]) -> Checklist {
     let mut list = Checklist::default();
@@ -42,9 +42,9 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
             checked().map(|it| &it.consumer).filter(|it| it.configuration.is_some());
         consumers.any(|it| path.as_path().parent() == Some(&it.on_host("")))
     };
-    list.findings.retain(|it| it.code != Code::StrayFile || !it.path.iter().any(is_run_by_name));
+    list.findings.retain(|it| it.cause != Cause::StrayFile || !it.path.iter().any(is_run_by_name));
     list.findings
-        .sort_by_key(|it| (it.severity, it.code.clone(), it.path.clone(), it.consumer.is_some()));
+        .sort_by_key(|it| (it.severity, it.cause.clone(), it.path.clone(), it.consumer.is_some()));
     list.findings.dedup();
     list.passed.dedup();
     list.notes.dedup();
@@ -107,14 +107,14 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
     } else if !scan.has_installed_plugin() && !matches!(scan, DirectoryScan::TimedOut) {
         list.notes.push(format!(
             "No {} is installed for {label}",
-            snapshot.kind.protocol().names().plugin
+            plugin::facts(snapshot.kind).plugin_noun
         ));
     }
 }
 
 fn platform_note(snapshot: &Snapshot) -> Option<String> {
     let name = snapshot.platform?.name;
-    let known = snapshot.kind.protocol().known_directories();
+    let known = plugin::facts(snapshot.kind).known_directories;
     Some(match known.iter().find(|it| it.platforms.contains(&name)) {
         Some(usual) => format!("The platform is {name}, whose usual directory is {}", usual.path),
         None => format!("The platform is {name}"),
@@ -141,12 +141,12 @@ fn unverified(label: &ConsumerId) -> Option<Finding> {
     let detail = "An ordinary user's process has a consumer's name, so it was not judged.";
     let remedy = Remedy::new("If this process is part of Kubernetes, give its pid.")
         .with_commands([format!("execfs doctor --pid {}", label.pid?)]);
-    Some(Finding::warning(Code::UnverifiedConsumer, detail, remedy).of(label))
+    Some(Finding::warning(Cause::UnverifiedConsumer, detail, remedy).of(label))
 }
 
 fn no_consumer() -> Finding {
     Finding::warning(
-        Code::NoConsumer,
+        Cause::NoConsumer,
         "No consumer of plugins is running, and no well-known directory is in use, so no plugin \
          was checked.",
         Remedy::new("Run this on the node itself, or name a directory: `execfs doctor DIR`."),
@@ -156,7 +156,7 @@ fn no_consumer() -> Finding {
 fn unknown_kind() -> Finding {
     let kinds = Vec::from_iter(Kind::all().map(|kind| format!("--kind {kind}"))).join(", ");
     Finding::warning(
-        Code::UnknownKind,
+        Cause::UnknownKind,
         "No known consumer reads this directory, and its contents do not show which kind of \
          plugin it holds, so nothing was checked.",
         Remedy::new(format!("Run this again with one of {kinds}.")),

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::{remedies, takeover, writable};
-use crate::doctor::finding::{Checklist, Code, Finding, Remedy};
+use crate::doctor::finding::{Checklist, Finding, Remedy};
 use crate::doctor::snapshot::{DeadBind, MountFacts, Snapshot};
 use crate::host::blindness::Blindness;
 use crate::host::consumer::Consumer;
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::{MountUser, SEPARATE_MOUNTPOINT, unbind_command};
 use crate::host::systemd::unit_name;
-use crate::model::{RawName, word};
+use crate::model::{Cause, RawName, word};
 use crate::sys::mount::health::Health;
 
 pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
@@ -39,12 +39,12 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
                 format!("execfs check {}", word(file)),
                 format!("execfs reload {}", point.shell()),
             ]);
-            Finding::warning(Code::StalePolicy, detail, remedy).at(file)
+            Finding::warning(Cause::StalePolicy, detail, remedy).at(file)
         }));
         list.findings.extend(status.counters.write_error.as_ref().map(|error| {
             let remedy = Remedy::new("Make room on its filesystem. Plugins run meanwhile.");
             let detail = format!("The exec log cannot be written: {error}.");
-            Finding::warning(Code::LogUnwritable, detail, remedy).at(&status.config.log)
+            Finding::warning(Cause::LogUnwritable, detail, remedy).at(&status.config.log)
         }));
     }
     list.findings.extend(takeover::check(mount, facts.daemon_service.as_deref()));
@@ -71,9 +71,9 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
 fn unhealthy_mount(mount: &MountStatus) -> Option<Finding> {
     let code = match mount.health {
         Health::Serving => return None,
-        Health::Stalled => Code::StalledMount,
-        Health::Dead => Code::DeadMount,
-        Health::Unmounted => Code::NotMounted,
+        Health::Stalled => Cause::StalledMount,
+        Health::Dead => Cause::DeadMount,
+        Health::Unmounted => Cause::NotMounted,
     };
     let advice = match &mount.unit {
         Some(unit) => format!("Restart the daemon. `journalctl -u {}` says why.", word(unit)),
@@ -97,7 +97,7 @@ pub fn dead_bind(snapshot: &Snapshot, DeadBind { mount, users }: &DeadBind) -> F
         )
         .with_commands(users.is_empty().then(|| unbind_command(mount)))
         .with_commands(users.iter().map(|it| it.restart.clone()));
-    Finding::fault(Code::DeadMount, detail, remedy).at(&mount.point)
+    Finding::fault(Cause::DeadMount, detail, remedy).at(&mount.point)
 }
 
 fn idmapped_volume(holder: &MountUser) -> Finding {
@@ -109,7 +109,7 @@ fn idmapped_volume(holder: &MountUser) -> Finding {
         "Do not restart it yet. Install execfs at a mount point that it does not bind, such as \
          {SEPARATE_MOUNTPOINT}, or take hostUsers: false out of its pod."
     ));
-    Finding::fault(Code::IdmappedVolume, detail, remedy)
+    Finding::fault(Cause::IdmappedVolume, detail, remedy)
 }
 
 fn blind_log(blindness: Blindness) -> Finding {
@@ -119,15 +119,15 @@ fn blind_log(blindness: Blindness) -> Finding {
         Blindness::Yama => "Set it to 2 in /etc/sysctl.d, and reboot: it cannot be lowered.",
         Blindness::NoCapability => "Add that to its unit's CapabilityBoundingSet=, and restart it.",
     };
-    Finding::warning(Code::BlindLog, detail, Remedy::new(format!("{advice} Grants still work.")))
+    Finding::warning(Cause::BlindLog, detail, Remedy::new(format!("{advice} Grants still work.")))
 }
 
 /// The finding for a consumer whose mount is stalled or dead, so that nothing more can be learnt.
 pub fn unhealthy_for_consumer(snapshot: &Snapshot, consumer: &Consumer) -> Option<Finding> {
     let (code, detail) = match consumer.health? {
-        Health::Stalled => (Code::StalledMount, "Its mount does not answer, so it may be frozen."),
+        Health::Stalled => (Cause::StalledMount, "Its mount does not answer, so it may be frozen."),
         Health::Dead => (
-            Code::DeadMount,
+            Cause::DeadMount,
             "It holds a mount that has ended, and gets \"Transport endpoint is not connected\" \
              until it restarts.",
         ),
@@ -151,7 +151,7 @@ fn no_unit(mount: &MountStatus, facts: &MountFacts) -> Finding {
             .with_commands([format!("systemctl enable {}", word(unit))]),
         _ => Remedy::new("Stop it, and run `execfs install` with the same options."),
     };
-    Finding::warning(Code::NoUnit, detail, remedy).at(&mount.mountpoint)
+    Finding::warning(Cause::NoUnit, detail, remedy).at(&mount.mountpoint)
 }
 
 /// Whether a service that starts a consumer could start before `unit`.
@@ -173,5 +173,5 @@ fn unit_order(snapshot: &Snapshot, unit: &str, facts: &MountFacts) -> Option<Fin
         format!(r"printf '%s\n' '[Unit]' {line} >>{drop_ins}/order.conf"),
         "systemctl daemon-reload".into(),
     ]);
-    Some(Finding::warning(Code::UnitOrder, detail, remedy))
+    Some(Finding::warning(Cause::UnitOrder, detail, remedy))
 }

@@ -1,13 +1,13 @@
 //! A plugin that the controller manager cannot run, and does not need.
 
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::{ConsumerFacts, Snapshot};
 use crate::model::{Cause, RawName};
-use crate::plugin::ConsumerRole;
+use crate::plugin::{self, ConsumerRole, reply};
 
 /// Makes a finding for `facts` a warning, if the kubelet shows that it costs only noise.
 pub fn reconsider(snapshot: &Snapshot, facts: &ConsumerFacts, mut finding: Finding) -> Finding {
-    if facts.consumer.role != ConsumerRole::ControllerManager || !may_be_its_image(&finding.code) {
+    if facts.consumer.role != ConsumerRole::ControllerManager || !may_be_its_image(&finding.cause) {
         return finding;
     }
     let on_host = |plugin: &RawName| RawName::new(facts.consumer.on_host(plugin.as_path()));
@@ -39,34 +39,34 @@ pub fn reconsider(snapshot: &Snapshot, facts: &ConsumerFacts, mut finding: Findi
 }
 
 /// Whether it can come from an image with no shell or C library. A hang is never only noise.
-fn may_be_its_image(code: &Code) -> bool {
+fn may_be_its_image(cause: &Cause) -> bool {
     matches!(
-        code,
-        Code::FailingCalls
-            | Code::InitFailed
-            | Code::Exec(
-                Cause::MissingInterpreter
-                    | Cause::BadInterpreter
-                    | Cause::MissingLoader
-                    | Cause::MissingLibrary
-                    | Cause::LibraryVersion
-                    | Cause::MissingCommand
-            )
+        cause,
+        Cause::FailingCalls
+            | Cause::InitFailed
+            | Cause::MissingInterpreter
+            | Cause::BadInterpreter
+            | Cause::MissingLoader
+            | Cause::MissingLibrary
+            | Cause::LibraryVersion
+            | Cause::MissingCommand
     )
 }
 
 /// `Some(true)` also if the plugin does not load for the kubelet, since then it is no mere noise.
 fn needs_manager(snapshot: &Snapshot, kubelet: &ConsumerFacts, plugin: &RawName) -> Option<bool> {
-    let protocol = snapshot.kind.protocol();
     if let Some(probe) = &kubelet.probe
         && let Some((_, run)) = probe.runs.iter().find(|(path, _)| path == plugin)
     {
         return Some(
-            probe.defect(protocol, run).is_some() || protocol.reply_needs_manager(&run.output),
+            probe.defect(snapshot.kind, run).is_some()
+                || reply::flexvolume::attaches(&String::from_utf8_lossy(&run.output)),
         );
     }
     let calls = kubelet.calls.of(plugin)?;
-    let fails_to_load =
-        calls.failing.iter().any(|it| it.verb.as_deref() == protocol.retried_verb());
+    let fails_to_load = calls
+        .failing
+        .iter()
+        .any(|it| it.verb.as_deref() == plugin::facts(snapshot.kind).retried_verb);
     if fails_to_load || calls.storm.is_some() { Some(true) } else { calls.needs_manager }
 }

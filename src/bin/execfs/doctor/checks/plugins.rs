@@ -3,16 +3,17 @@
 use std::io;
 
 use super::{directory, remedies};
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::{
     ConsumerFacts, DirectoryScan, FailureClass, PredictedFailure, ProbeFacts, Snapshot,
 };
 use crate::host::consumer::{Consumer, ConsumerId};
 use crate::model::{Cause, RawName, reason};
+use crate::plugin::{layout, reply};
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     let ConsumerFacts { consumer, scan, probe, .. } = facts;
-    let protocol = snapshot.kind.protocol();
+    let kind = snapshot.kind;
     let configuration = consumer.configuration.as_ref();
     let top = consumer.on_host("");
     let (listing, unlistable) = match scan {
@@ -23,7 +24,7 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
         DirectoryScan::Failed { errno } => return vec![unreadable(*errno).at(top)],
         DirectoryScan::TimedOut => return vec![timed_out().at(top)],
     };
-    let strays = protocol.stray_files(&top, listing).into_iter();
+    let strays = layout::stray_files(kind, &top, listing).into_iter();
     let mut findings: Vec<_> = strays.map(|(path, it)| Finding::from(it).at(path)).collect();
 
     let wanted: Option<Vec<_>> =
@@ -36,17 +37,17 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
         for failure in &plugin.failures {
             let finding = match failure.class {
                 FailureClass::MissingPlugin => {
-                    protocol.missing_plugin(&top, listing, configuration, path).into()
+                    layout::missing_plugin(kind, &top, listing, configuration, path).into()
                 }
                 // That is reported once, for the directory.
                 FailureClass::Noexec if failure.is_in_plugin_directory && is_directory_noexec => {
                     continue;
                 }
                 _ => {
-                    let code = Code::Exec(failure.cause.clone());
+                    let cause = failure.cause.clone();
                     // Neither says that the next exec will fail.
                     let is_transient = matches!(failure.cause, Cause::Busy | Cause::Unknown);
-                    Finding::fault(code, &failure.detail, remedy(facts, failure, &grant))
+                    Finding::fault(cause, &failure.detail, remedy(facts, failure, &grant))
                         .warning_if(is_transient)
                 }
             };
@@ -58,13 +59,13 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
             "Uid {} may not list the plugin directory ({permissions}), so it finds no plugin.",
             consumer.label.uid
         );
-        findings.push(Finding::fault(Code::UnlistableDirectory, detail, grant).at(top));
+        findings.push(Finding::fault(Cause::UnlistableDirectory, detail, grant).at(top));
     }
     if let Some(probe) = probe {
         findings.extend(probe.runs.iter().filter_map(|(plugin, run)| {
             let configured = || configuration?.plugin(plugin.as_path());
-            let lack = || protocol.judge_support(&run.output, configured()?);
-            let defect = probe.defect(protocol, run).or_else(lack)?;
+            let lack = || reply::cni::judge_version(&run.output, configured()?);
+            let defect = probe.defect(kind, run).or_else(lack)?;
             Some(Finding::from(defect).at(consumer.on_host(plugin.as_path())))
         }));
     }
@@ -134,7 +135,7 @@ fn remedy(facts: &ConsumerFacts, failure: &PredictedFailure, grant: &Remedy) -> 
 fn timed_out() -> Finding {
     let detail = "A mount on the way to its plugins does not answer, so it would wait too.";
     let advice = "Find the network or FUSE mount that is stalled, and restart its server.";
-    Finding::fault(Code::StalledMount, detail, Remedy::without_grant(advice))
+    Finding::fault(Cause::StalledMount, detail, Remedy::without_grant(advice))
 }
 
 fn unreadable(errno: i32) -> Finding {
@@ -145,5 +146,5 @@ fn unreadable(errno: i32) -> Finding {
     };
     let reason = reason(io::Error::from_raw_os_error(errno));
     let detail = format!("The plugin directory cannot be read: {reason}.");
-    Finding::fault(Code::Exec(cause), detail, Remedy::new(advice))
+    Finding::fault(cause, detail, Remedy::new(advice))
 }

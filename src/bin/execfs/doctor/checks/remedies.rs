@@ -89,7 +89,7 @@ fn install(snapshot: &Snapshot, consumer: &Consumer, directory: &Path) -> Remedy
         options += &format!(" --kind {}", snapshot.kind);
     }
     if others > 0 {
-        options += &format!(" --name {}{}", snapshot.kind.protocol().names().mount, others + 1);
+        options += &format!(" --name {}{}", snapshot.kind.protocol().mount_name, others + 1);
     }
     let serve = match snapshot.has_systemd {
         true => format!("execfs install {options}"),

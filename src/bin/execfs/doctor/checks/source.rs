@@ -1,9 +1,10 @@
 //! Whether a mount still serves the directory that its source names.
 
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::Snapshot;
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::BindState;
+use crate::model::Cause;
 
 pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Option<Finding> {
     let stale = snapshot.serving.get(&mount.mountpoint)?.stale_source.as_ref()?;
@@ -13,5 +14,5 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Option<Finding> {
     let remedy = Remedy::without_grant("Make a new mount, and restart what holds the old one.")
         .with_commands(stale.commands(mount))
         .with_commands(restarts);
-    Some(Finding::fault(Code::StaleSource, format!("{stale}."), remedy).at(&mount.mountpoint))
+    Some(Finding::fault(Cause::StaleSource, format!("{stale}."), remedy).at(&mount.mountpoint))
 }

@@ -2,9 +2,9 @@
 
 use crate::daemon::control::NoTakeover;
 use crate::daemon::registry::RUN_DIR;
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::host::mount_status::MountStatus;
-use crate::model::{RawName, word};
+use crate::model::{Cause, RawName, word};
 
 const SELINUX_MODULE: &str = include_str!("../../../../../systemd/execfs.cil");
 
@@ -39,5 +39,5 @@ pub fn check(mount: &MountStatus, service: Option<&str>) -> Option<Finding> {
         (NoTakeover::NotStored, None) => Remedy::new("Run it with `execfs install`."),
     };
     let detail = format!("There is no takeover: {why}.");
-    Some(Finding::warning(Code::NoTakeover, detail, remedy).at(&mount.mountpoint))
+    Some(Finding::warning(Cause::NoTakeover, detail, remedy).at(&mount.mountpoint))
 }

@@ -77,7 +77,7 @@ fn codes(snapshot: &Snapshot) -> Vec<String> {
     super::run(std::slice::from_ref(snapshot))
         .findings
         .iter()
-        .map(|it| format!("{}{}", it.code, mark(it.severity)))
+        .map(|it| format!("{}{}", it.cause, mark(it.severity)))
         .collect()
 }
 

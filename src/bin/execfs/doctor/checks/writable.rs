@@ -1,15 +1,15 @@
 //! Whoever can change a granted plugin can run code as its consumers.
 
-use crate::doctor::finding::{Code, Finding, Remedy};
+use crate::doctor::finding::{Finding, Remedy};
 use crate::doctor::snapshot::{GrantedFile, MountFacts};
 use crate::host::mount_status::MountStatus;
-use crate::model::{Gid, Mode, Perms, Uid};
+use crate::model::{Cause, Gid, Mode, Perms, Uid};
 
 pub fn check(mount: &MountStatus, facts: &MountFacts) -> Vec<Finding> {
     let Some(files) = &facts.granted_files else {
         let detail = "The source did not answer in time, so its modes were not checked.";
         let remedy = Remedy::new("Check the filesystem that holds it.");
-        return vec![Finding::fault(Code::StalledMount, detail, remedy).at(&mount.source)];
+        return vec![Finding::fault(Cause::StalledMount, detail, remedy).at(&mount.source)];
     };
     files.iter().filter_map(check_file).collect()
 }
@@ -34,5 +34,5 @@ fn check_file(file: &GrantedFile) -> Option<Finding> {
         .with_commands(
             mode.is_writable_by_others().then(|| format!("chmod go-w {}", path.shell())),
         );
-    Some(Finding::fault(Code::WritableDriver, detail, remedy).at(path.as_path()))
+    Some(Finding::fault(Cause::WritableDriver, detail, remedy).at(path.as_path()))
 }

@@ -22,7 +22,7 @@ use crate::log_reader::driver::{DriverState, FailureSummary};
 use crate::log_reader::summary::SummaryBuilder;
 use crate::log_reader::{Filter, LogReader};
 use crate::model::{Caller, Cause, Outcome, RawName, reason};
-use crate::plugin::{Kind, Protocol};
+use crate::plugin::{self, Kind, reply};
 use crate::sys::child;
 use crate::sys::mount::health::Health;
 
@@ -56,7 +56,7 @@ pub fn read(
             (RawName::new(path), (it.path.clone(), history))
         });
         let mut reader = CallReader {
-            protocol: kind.protocol(),
+            kind,
             consumer: &consumer.label,
             plugins: installed.collect(),
             running: LruCache::new(MAX_RUNNING),
@@ -83,7 +83,7 @@ fn last_change(plugin: &Path) -> Option<Timestamp> {
 }
 
 struct CallReader<'a> {
-    protocol: &'static dyn Protocol,
+    kind: Kind,
     consumer: &'a ConsumerId,
     /// By the path in the log: the path in the plugin directory, and the calls.
     plugins: BTreeMap<RawName, (RawName, History)>,
@@ -125,7 +125,7 @@ impl CallReader<'_> {
             return;
         };
         if began.is_some() && began >= history.since {
-            history.add(self.protocol, record);
+            history.add(self.kind, record);
         } else if matches!(record.event, Event::Change(_))
             && history.last.is_some_and(|last| record.time.duration_since(last) > CHANGE_DELAY)
         {
@@ -173,11 +173,11 @@ impl History {
         }
     }
 
-    fn add(&mut self, protocol: &dyn Protocol, record: &Record) {
+    fn add(&mut self, kind: Kind, record: &Record) {
         self.last = Some(record.time);
         self.summary.add(record);
         let Some(verb) = record.verb() else { return };
-        let is_retried = protocol.retried_verb() == Some(verb);
+        let is_retried = plugin::facts(kind).retried_verb == Some(verb);
         self.is_loaded |= is_retried;
         let has_failed = record.event.failure().is_some();
         if !is_retried || has_failed {
@@ -191,7 +191,8 @@ impl History {
                 self.retry_count += 1;
             }
             Event::Exec(_) if self.is_loaded && !has_failed => {
-                self.needs_manager = self.needs_manager.max(protocol.call_needs_manager(verb));
+                self.needs_manager =
+                    self.needs_manager.max(reply::flexvolume::call_needs_manager(verb));
             }
             _ => {}
         }

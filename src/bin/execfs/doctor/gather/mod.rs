@@ -135,7 +135,7 @@ fn assumed_consumers(
     snapshot: &Snapshot,
 ) -> Result<Vec<ConsumerProcess>> {
     let protocol = snapshot.kind.protocol();
-    let usual = protocol.usual_user();
+    let usual = protocol.usual_user;
     let mounts = snapshot.host.mounts.as_slice();
     let directories = match (named, mounts) {
         (Some(dir), _) => {
@@ -143,7 +143,7 @@ fn assumed_consumers(
             vec![mount.map_or(dir, |mount| &mount.mountpoint)]
         }
         // Where a consumer runs only what it is configured to, files alone do not show any use.
-        (None, []) if is_asked_for || protocol.consumer_watches_directory() => {
+        (None, []) if is_asked_for || protocol.consumer_watches_directory => {
             snapshot.known_directories.clone()
         }
         (None, _) => mounts.iter().map(|mount| mount.mountpoint.as_path()).collect(),

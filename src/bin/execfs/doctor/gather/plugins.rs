@@ -9,8 +9,8 @@ use crate::exec::error::{Absence, ExecError, FailedPath, FileRole, LocatedError,
 use crate::exec::predict::{Confinement, ExecContext, Prediction, examine};
 use crate::host::consumer::{Consumer, ConsumerProcess};
 use crate::host::timeout::SCAN_TIMEOUT;
-use crate::model::{Capabilities, Context, Credentials, FileKind, Perms, RawName, Result};
-use crate::plugin::{DefectKind, Kind, listing};
+use crate::model::{Capabilities, Cause, Context, Credentials, FileKind, Perms, RawName, Result};
+use crate::plugin::{Kind, layout};
 use crate::policy::verdict;
 use crate::sys::mount::health::Health;
 use crate::sys::mountinfo::Mount;
@@ -29,7 +29,7 @@ pub fn scan(kind: Kind, process: &ConsumerProcess) -> Result<DirectoryScan> {
     let confinement = assumed.as_ref().unwrap_or(&root.context.confinement);
     let read = |context: &ExecContext, mounts: &[Mount]| -> io::Result<_> {
         let dir = root.open_path(&consumer.directory)?;
-        let listing = listing::list(&dir)?;
+        let listing = layout::list(&dir)?;
         let inode = file::inode_perms(&dir)?;
         let allows = |want| verdict::check(&inode, context.credentials, want).allowed;
         let unlistable = (allows(Perms::EXECUTE) && !allows(Perms::READ))
@@ -37,7 +37,7 @@ pub fn scan(kind: Kind, process: &ConsumerProcess) -> Result<DirectoryScan> {
         let configuration = consumer.configuration.as_ref();
         let environment = root.context.environment();
         let plugins =
-            kind.protocol().expected_plugins(&listing, configuration).into_iter().map(|it| {
+            layout::expected_plugins(kind, &listing, configuration).into_iter().map(|it| {
                 child::report_progress();
                 let path = consumer.directory.join(&it.path);
                 let examine_as = |credentials: &Credentials| {
@@ -45,11 +45,15 @@ pub fn scan(kind: Kind, process: &ConsumerProcess) -> Result<DirectoryScan> {
                     examine(&context, mounts, &environment, confinement, &path)
                 };
                 let is_explained = !it.is_installed
-                    && kind
-                        .protocol()
-                        .missing_plugin(&consumer.directory, &listing, configuration, &it.path)
-                        .kind
-                        != DefectKind::Missing;
+                    && layout::missing_plugin(
+                        kind,
+                        &consumer.directory,
+                        &listing,
+                        configuration,
+                        &it.path,
+                    )
+                    .cause
+                        != Cause::MissingFile;
                 let describe =
                     |error: &LocatedError| describe(consumer, &it.path, is_explained, error);
                 PluginFacts {
@@ -134,8 +138,8 @@ fn describe(
 /// `None` if `source` did not answer in time.
 pub fn installed_in(kind: Kind, source: &Path) -> Result<Option<BTreeSet<RawName>>> {
     let list = || {
-        let listing = file::open_path(source).ok().and_then(|dir| listing::list(dir).ok());
-        let plugins = kind.protocol().expected_plugins(&listing.unwrap_or_default(), None);
+        let listing = file::open_path(source).ok().and_then(|dir| layout::list(dir).ok());
+        let plugins = layout::expected_plugins(kind, &listing.unwrap_or_default(), None);
         plugins.iter().filter(|it| it.is_installed).map(|it| RawName::new(&it.path)).collect()
     };
     child::run_with_timeout(SCAN_TIMEOUT, list)

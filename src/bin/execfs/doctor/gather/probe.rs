@@ -13,7 +13,7 @@ use crate::host::consumer::{ConsumerId, ConsumerProcess};
 use crate::host::mount_table::rebase;
 use crate::host::timeout::{SCAN_TIMEOUT, try_in_child};
 use crate::model::{Context, Error, RawName, Result, Uid};
-use crate::plugin::{Kind, ReplyStream};
+use crate::plugin::{Kind, ReplyStream, reply};
 use crate::proc::Process;
 use crate::sys::child::{self, Limits, Namespaces, Privileges, Streams};
 use crate::sys::mountinfo;
@@ -31,7 +31,7 @@ pub fn run(
     time: Duration,
     is_named: bool,
 ) -> Result<Option<ProbeFacts>> {
-    let (Some(verb), DirectoryScan::Listed { .. }) = (kind.protocol().probe_verb(), scan) else {
+    let (Some(verb), DirectoryScan::Listed { .. }) = (kind.protocol().probe_verb, scan) else {
         return Ok(None);
     };
     let needs_root = |error: Error| error.next("run this as root, on the host itself");
@@ -50,8 +50,8 @@ pub fn run(
             Some((OsStr::from_bytes(name), OsStr::from_bytes(value.get(1..)?)))
         });
         let mut command = Command::new(consumer.directory.join(plugin.as_path()));
-        let input = kind.protocol().prepare_call(command.env_clear().envs(variables), verb);
-        let merges_stderr = kind.protocol().reply_stream() == ReplyStream::Combined;
+        let input = reply::prepare_call(kind, command.env_clear().envs(variables), verb);
+        let merges_stderr = reply::stream(kind) == ReplyStream::Combined;
         let streams = Streams { input, merges_stderr };
         Ok((plugin.clone(), child::run_as(&namespaces, &privileges, command, streams, limits)?))
     };

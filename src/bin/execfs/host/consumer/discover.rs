@@ -15,7 +15,7 @@ use crate::host::process_context::named_process;
 use crate::host::systemd::{InstallRoot, command_line};
 use crate::host::timeout::{FILE_TIMEOUT, try_in_child};
 use crate::model::{Credentials, Error, FileKind, Gid, Pid, RawName, Result, Uid};
-use crate::plugin::{ConfigFiles, ConsumerRole, Kind, PluginDirSetting};
+use crate::plugin::{self, ConfigFiles, ConsumerRole, Kind, PluginDirSetting, settings};
 use crate::proc::Process;
 
 /// The range in which `useradd` makes accounts for people.
@@ -30,9 +30,8 @@ pub struct Discovered {
 
 /// Every consumer in our user namespace. One that ends meanwhile is left out.
 pub fn all(kind: Kind, host: &HostMounts) -> Discovered {
-    let protocol = kind.protocol();
     let is_candidate = |process: &Process| {
-        process.read("comm").is_ok_and(|comm| protocol.may_be_consumer(&comm))
+        process.read("comm").is_ok_and(|comm| settings::may_be_consumer(kind, &comm))
             && process.shares_our_namespace("user")
     };
     let mut unverified = Vec::new();
@@ -40,7 +39,7 @@ pub fn all(kind: Kind, host: &HostMounts) -> Discovered {
     for process in Process::all().filter(is_candidate) {
         let Ok(uid) = process.identity().map(|it| it.credentials.uid) else { continue };
         if LOGIN_UIDS.contains(&uid.0) && process.shares_our_namespace("mnt") {
-            let read = || protocol.settings(&arguments(&process), &NoFiles).pop();
+            let read = || settings::read(kind, &arguments(&process), &NoFiles).pop();
             let name = try_in_child(FILE_TIMEOUT, read).map(|it| RawName::new(it.program));
             unverified.extend(name.map(|name| ConsumerId {
                 name,
@@ -75,7 +74,7 @@ pub fn named(
     let mut settings = settings(kind, &process, || arguments(&process));
     if settings.is_empty() {
         let flag =
-            try_in_child(FILE_TIMEOUT, || kind.protocol().directory_flag(&arguments(&process)));
+            try_in_child(FILE_TIMEOUT, || settings::directory_flag(kind, &arguments(&process)));
         let directory = flag.or_else(|| Some(path_in(&process, directory?, &host.table)));
         let directory = directory.ok_or_else(|| {
             Error::usage(format!("cannot tell which directory process {pid} reads"))
@@ -94,7 +93,7 @@ pub fn stopped(kind: Kind, host: &HostMounts) -> Vec<ConsumerProcess> {
     let can_read = InstallRoot::HOST.has_systemd() && nix::unistd::geteuid().is_root();
     let Some(own) = Process::open(pid).ok().filter(|_| can_read) else { return Vec::new() };
     let mut found = Vec::new();
-    for (service, arguments) in command_line::of_wanted(kind.protocol().services()) {
+    for (service, arguments) in command_line::of_wanted(plugin::facts(kind).services) {
         let settings = settings(kind, &own, || arguments.clone());
         for setting in settings.iter().filter(|it| it.configuration.is_some()) {
             let root = Some(Credentials::plain(Uid::ROOT, Gid(0)));
@@ -115,7 +114,7 @@ pub fn assumed(
     dir: &Path,
     host: &HostMounts,
 ) -> Result<ConsumerProcess> {
-    let setting = other(kind.protocol().names().consumer.into(), dir.into());
+    let setting = other(plugin::facts(kind).consumer_noun.into(), dir.into());
     ConsumerProcess::inspect(kind, Pid(std::process::id()), &setting, Some(credentials), host)
 }
 
@@ -137,9 +136,9 @@ fn settings(
     let read = || {
         let arguments = arguments();
         Some(match ProcessRoot::of(process).ok()?.into_config_files() {
-            Ok(files) => kind.protocol().settings(&arguments, &files),
+            Ok(files) => settings::read(kind, &arguments, &files),
             Err(_) => {
-                let settings = kind.protocol().settings(&arguments, &NoFiles).into_iter();
+                let settings = settings::read(kind, &arguments, &NoFiles).into_iter();
                 settings.map(|it| PluginDirSetting { configuration: None, ..it }).collect()
             }
         })

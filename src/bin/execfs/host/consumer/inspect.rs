@@ -82,9 +82,7 @@ impl ConsumerProcess {
                 consumer.holds.insert(mountpoint.clone(), hold);
             }
         }
-        if running.is_some()
-            && !setting.is_supervisor
-            && kind.protocol().consumer_watches_directory()
+        if running.is_some() && !setting.is_supervisor && kind.protocol().consumer_watches_directory
         {
             consumer.watch = watch::find(&consumer, &process, &root, &host.table);
         }

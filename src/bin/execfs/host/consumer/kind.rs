@@ -7,7 +7,7 @@ use super::inspect::{ConsumerProcess, source_behind};
 use crate::host::mount_status::HostMounts;
 use crate::host::timeout::{self, FILE_TIMEOUT};
 use crate::model::Pid;
-use crate::plugin::{Kind, listing};
+use crate::plugin::{self, Kind, layout};
 use crate::sys::file;
 
 /// By who reads it, by its path, by its mount, or else by its contents. `dir` has no symlink in it.
@@ -22,9 +22,9 @@ pub fn of_directory(dir: &Path, pid: Option<Pid>, host: &HostMounts) -> Option<K
     };
     let of_mount = || host.mounts.iter().find(|it| it.source == source).map(|it| it.kind);
     let of_contents = || {
-        let list = || listing::list(file::open_path(&source).ok()?).ok();
+        let list = || layout::list(file::open_path(&source).ok()?).ok();
         let listing = timeout::try_in_child(FILE_TIMEOUT, list).unwrap_or_default();
-        Kind::all().find(|kind| kind.protocol().recognizes(&listing))
+        layout::recognize(&listing)
     };
     // The default comes last, since to it the plugins of any other kind are stray files.
     Kind::all()
@@ -36,8 +36,8 @@ pub fn of_directory(dir: &Path, pid: Option<Pid>, host: &HostMounts) -> Option<K
 }
 
 pub fn by_path(dir: &Path) -> Option<Kind> {
-    let is_known = |kind: &Kind| {
-        kind.protocol().known_directories().iter().any(|it| dir == Path::new(it.path))
+    let is_known = |&kind: &Kind| {
+        plugin::facts(kind).known_directories.iter().any(|it| dir == Path::new(it.path))
     };
     Kind::all().find(is_known)
 }

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use crate::model::{RawName, word};
-use crate::plugin::configuration::ConfiguredPlugin;
-use crate::plugin::defect::{Defect, DefectKind};
+use crate::model::{Cause, RawName, word};
+use crate::plugin::Defect;
 use crate::plugin::go_json::Json;
 use crate::plugin::reply::Reply;
+use crate::plugin::settings::ConfiguredPlugin;
 use crate::sys::child::RunStatus;
 
 /// The specification's error code for a `cniVersion` that the plugin lacks.
@@ -21,7 +21,7 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
         let defect = reply.failure("Correct what the plugin reports.")?;
         return Some(match error.and_then(|it| it["code"].as_u64()) {
             Some(INCOMPATIBLE_VERSION) => Defect::new(
-                DefectKind::UnsupportedVersion,
+                Cause::UnsupportedVersion,
                 defect.detail,
                 "Upgrade the plugin, or set the network's cniVersion to one that it supports.",
             ),
@@ -30,16 +30,16 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
     }
     // The runtime reads no output of the other commands.
     let output = output.filter(|_| matches!(verb, "ADD" | "VERSION"))?;
-    let (kind, what) = if output.trim().is_empty() {
-        (DefectKind::EmptyReply, "printed nothing on stdout")
+    let (cause, what) = if output.trim().is_empty() {
+        (Cause::EmptyReply, "printed nothing on stdout")
     } else if !Json::parse(&output).is_some_and(Json::is_object) {
-        (DefectKind::BadReply, "printed something other than one JSON object")
+        (Cause::BadReply, "printed something other than one JSON object")
     } else if verb == "VERSION" && supported_versions(output.as_bytes()).is_none() {
-        (DefectKind::BadReply, "did not give both \"cniVersion\" and \"supportedVersions\"")
+        (Cause::BadReply, "did not give both \"cniVersion\" and \"supportedVersions\"")
     } else {
         return None;
     };
-    Some(reply.defect(kind, what, "Have it print its result alone on stdout, and log to stderr."))
+    Some(reply.defect(cause, what, "Have it print its result alone on stdout, and log to stderr."))
 }
 
 pub fn judge_version(output: &[u8], plugin: &ConfiguredPlugin) -> Option<Defect> {
@@ -55,7 +55,7 @@ pub fn judge_version(output: &[u8], plugin: &ConfiguredPlugin) -> Option<Defect>
         None => ("The runtime".into(), "Upgrade the plugin.".into()),
     };
     let detail = format!("{asker} asks for CNI {wanted}, and it supports only {supported}.");
-    Some(Defect::new(DefectKind::UnsupportedVersion, detail, advice))
+    Some(Defect::new(Cause::UnsupportedVersion, detail, advice))
 }
 
 fn supported_versions(output: &[u8]) -> Option<Vec<String>> {

@@ -1,34 +1,20 @@
 //! Which processes run FlexVolume drivers, and how each is given its plugin directory.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use yaml_rust2::Yaml;
 
-use super::directories;
-use crate::plugin::go_flags::{GoFlags, find_program};
-use crate::plugin::protocol::{ConfigFiles, ConsumerRole, PluginDirSetting};
-use crate::plugin::rancher::Rancher;
+use super::go_flags::GoFlags;
+use super::rancher::Rancher;
+use super::{ConfigFiles, ConsumerRole, PluginDirSetting};
+use crate::plugin::kinds::{DEFAULT_DRIVERS, K0S_DRIVERS, VOLUMEPLUGINS};
 
-const KUBELET_FLAG: &str = "volume-plugin-dir";
-const MANAGER_FLAG: &str = "flex-volume-plugin-dir";
+pub const KUBELET_FLAG: &str = "volume-plugin-dir";
+pub const MANAGER_FLAG: &str = "flex-volume-plugin-dir";
 /// Of a `--config-dir`, where a symlink could make a loop.
 const MAX_DEPTH: usize = 8;
 
-pub fn is_candidate(comm: &[u8]) -> bool {
-    let names = ["kubelet", "kube-controller", "hyperkube", "k3s", "rke2", "k0s"];
-    names.iter().any(|name| comm.starts_with(name.as_bytes()))
-}
-
-pub fn settings(arguments: &[String], files: &dyn ConfigFiles) -> Vec<PluginDirSetting> {
-    find_program(arguments, |program, flags| settings_of(program, flags, files)).unwrap_or_default()
-}
-
-pub fn directory_flag(arguments: &[String]) -> Option<PathBuf> {
-    let flags = GoFlags(arguments.to_vec());
-    flags.last(&[KUBELET_FLAG, MANAGER_FLAG]).map(PathBuf::from)
-}
-
-fn settings_of(
+pub fn settings(
     program: &str,
     flags: GoFlags,
     files: &dyn ConfigFiles,
@@ -38,7 +24,7 @@ fn settings_of(
         "kubelet" => (Some(kubelet(&flags, files)), None),
         "kube-controller-manager" | "controller-manager" => (None, Some(manager(&flags))),
         "k3s" | "k3s-server" | "k3s-agent" | "rke2" => {
-            let default = || (program == "rke2").then(|| directories::VOLUMEPLUGINS.to_owned());
+            let default = || (program == "rke2").then(|| VOLUMEPLUGINS.to_owned());
             let settings = Rancher::read(program, &flags, files)?;
             let of_manager =
                 settings.passed(&["kube-controller-manager-arg", "kube-controller-arg"]);
@@ -58,7 +44,7 @@ fn settings_of(
             };
             // k0s gives its own directory to the kubelet alone.
             let of_kubelet =
-                || kubelet(&extra("kubelet-extra-args"), files).or(Some(directories::K0S.into()));
+                || kubelet(&extra("kubelet-extra-args"), files).or(Some(K0S_DRIVERS.into()));
             (is_worker.then(of_kubelet), is_controller.then(of_manager))
         }
         _ => return None,
@@ -68,7 +54,7 @@ fn settings_of(
         Some(PluginDirSetting {
             program: program.to_owned(),
             role,
-            directory: directory.unwrap_or(directories::DEFAULT.into()).into(),
+            directory: directory.unwrap_or(DEFAULT_DRIVERS.into()).into(),
             is_supervisor: matches!(program, "rke2" | "k0s"),
             configuration: None,
         })
@@ -121,13 +107,16 @@ fn rancher_kubelet(rancher: &Rancher, files: &dyn ConfigFiles) -> Option<String>
 }
 
 fn yaml(files: &dyn ConfigFiles, path: &Path) -> Yaml {
-    crate::plugin::yaml::parse(&files.read(path).unwrap_or_default())
+    super::yaml::parse(&files.read(path).unwrap_or_default())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
+
     use super::*;
     use crate::model::FileKind;
+    use crate::plugin::Kind;
 
     impl ConfigFiles for &[(&str, &str)] {
         fn read(&self, path: &Path) -> Option<String> {
@@ -175,7 +164,7 @@ mod tests {
 
     #[test]
     fn finds_the_directory_however_it_is_configured() {
-        let default = directories::DEFAULT;
+        let default = DEFAULT_DRIVERS;
         let cases: &[(&str, &[&str])] = &[
             ("/usr/bin/kubelet", &[default]),
             ("kubelet|--volume-plugin-dir=/a|--volume_plugin_dir|/b", &["/b"]),
@@ -189,24 +178,24 @@ mod tests {
             ("k3s|server|-c|/d.yaml", &["/drop-in", default]),
             ("k3s|agent|-d|/data|--kubelet-arg=volume-plugin-dir=/a", &["/a"]),
             ("k3s|server|--disable-agent", &[default]),
-            ("k0s|controller|--single|--config=/none", &[directories::K0S, default]),
+            ("k0s|controller|--single|--config=/none", &[K0S_DRIVERS, default]),
             ("kube-controller-manager|--flex-volume-plugin-dir|/a b", &["/a b"]),
             ("/hyperkube|controller-manager|--flex-volume-plugin-dir=/a", &["/a"]),
             ("/usr/local/bin/k3s server", &[default, default]),
             ("/usr/local/bin/k3s agent", &["/unit"]),
             ("k3s|agent|--kubelet-arg|config=/k.yaml", &["/yaml"]),
             ("k3s|server|-c|/r.yaml", &["/a", "/b"]),
-            ("rke2|agent", &[directories::VOLUMEPLUGINS]),
+            ("rke2|agent", &[VOLUMEPLUGINS]),
             ("rke2|agent|--kubelet-arg=--volume-plugin-dir=/a", &["/a"]),
             ("k0s|controller", &["/c"]),
-            ("k0s|controller|--single", &[directories::K0S, "/c"]),
+            ("k0s|controller|--single", &[K0S_DRIVERS, "/c"]),
             ("k0s|worker|--kubelet-extra-args=--v=2 --volume-plugin-dir=/a", &["/a"]),
             ("k3s|kubectl|logs|server", &[]),
             ("/usr/bin/kube-controllers", &[]),
         ];
         for (line, expected) in cases {
             let arguments: Vec<_> = line.split('|').map(String::from).collect();
-            let settings = settings(&arguments, &FILES);
+            let settings = crate::plugin::settings::read(Kind::FlexVolume, &arguments, &FILES);
             let found: Vec<_> = settings.iter().filter_map(|it| it.directory.to_str()).collect();
             assert_eq!(found, *expected, "{line}");
         }

@@ -1,9 +1,14 @@
-//! How a call of a plugin ended, and what can be read from that for any kind.
+//! Making a call of a plugin, and judging how it ended as its consumer would.
+
+pub mod cni;
+pub mod flexvolume;
+
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use super::defect::{Defect, DefectKind};
-use crate::model::RawName;
+use super::{Defect, Kind};
+use crate::model::{Cause, RawName};
 use crate::sys::child::{Limits, RunStatus};
 
 const LONGEST_QUOTE: usize = 200;
@@ -29,20 +34,56 @@ pub struct Reply<'a> {
     pub limits: Limits,
 }
 
+pub fn stream(kind: Kind) -> ReplyStream {
+    match kind {
+        Kind::FlexVolume => ReplyStream::Combined,
+        Kind::Cni => ReplyStream::Stdout,
+        Kind::CredentialProvider => ReplyStream::SecretStdout,
+    }
+}
+
+/// Makes `command`, which runs a plugin, a call of `verb`. Returns its standard input.
+pub fn prepare_call(kind: Kind, command: &mut Command, verb: &str) -> &'static [u8] {
+    match kind {
+        Kind::FlexVolume => {
+            command.arg(verb);
+            &[]
+        }
+        // As `libcni` asks for the version: old plugins insist on the other variables.
+        Kind::Cni => {
+            command.envs(["CNI_NETNS", "CNI_IFNAME", "CNI_PATH"].map(|name| (name, "dummy")));
+            command.env("CNI_COMMAND", verb);
+            br#"{"cniVersion":"1.1.0"}"#
+        }
+        Kind::CredentialProvider => &[],
+    }
+}
+
+/// What the consumer would reject in how a call ended.
+pub fn judge(kind: Kind, reply: &Reply) -> Option<Defect> {
+    match kind {
+        Kind::FlexVolume => flexvolume::judge(reply),
+        Kind::Cni => cni::judge(reply),
+        Kind::CredentialProvider => {
+            reply.failure("Correct what it reports. Until then the kubelet pulls without it.")
+        }
+    }
+}
+
 impl Reply<'_> {
     /// `what` follows "Its `mount`".
-    pub(super) fn defect(&self, kind: DefectKind, what: &str, advice: &str) -> Defect {
+    fn defect(&self, cause: Cause, what: &str, advice: &str) -> Defect {
         let subject = self.verb.map_or("It".into(), |verb| format!("Its `{verb}`"));
         let printed = quote(&[self.output.unwrap_or_default(), self.other_output].concat());
-        Defect::new(kind, format!("{subject} {what}.{printed}"), advice)
+        Defect::new(cause, format!("{subject} {what}.{printed}"), advice)
     }
 
     /// Any end but an exit with 0.
-    pub(super) fn failure(&self, advice: &str) -> Option<Defect> {
-        let (kind, what, advice) = match self.status {
+    fn failure(&self, advice: &str) -> Option<Defect> {
+        let (cause, what, advice) = match self.status {
             RunStatus::Exited(0) => return None,
             RunStatus::Exited(status) => {
-                (DefectKind::CallFailed, format!("exited with {status}"), advice)
+                (Cause::CallFailed, format!("exited with {status}"), advice)
             }
             RunStatus::Killed(signal) => {
                 let name = Signal::try_from(*signal).map_or("a signal", Signal::as_str);
@@ -54,42 +95,42 @@ impl Reply<'_> {
                         "Check that the file is whole and built for this host, or report the crash."
                     }
                 };
-                (DefectKind::CallFailed, format!("was killed by {name}"), advice)
+                (Cause::CallFailed, format!("was killed by {name}"), advice)
             }
             RunStatus::NotStarted(reason) => (
-                DefectKind::CallFailed,
+                Cause::CallFailed,
                 format!("could not be started: {reason}"),
                 "Run `execfs trace` to see the errno and the cause when the consumer calls it.",
             ),
             RunStatus::TooSlow => {
                 let seconds = self.limits.time.as_secs();
                 let what = format!("did not end, or left its output open, for {seconds} s");
-                (DefectKind::Hung, what, "Have it answer this call at once.")
+                (Cause::Hung, what, "Have it answer this call at once.")
             }
             RunStatus::TooMuchOutput => {
                 let what = format!("printed more than {} bytes", self.limits.output);
-                (DefectKind::EndlessReply, what, advice)
+                (Cause::EndlessReply, what, advice)
             }
         };
         let has_ended = matches!(self.status, RunStatus::Exited(_) | RunStatus::Killed(_));
         let missing = self.missing_dependency().filter(|_| has_ended);
-        Some(missing.unwrap_or_else(|| self.defect(kind, &what, advice)))
+        Some(missing.unwrap_or_else(|| self.defect(cause, &what, advice)))
     }
 
     /// A library or a command that a failed call says it could not find.
-    pub(super) fn missing_dependency(&self) -> Option<Defect> {
+    fn missing_dependency(&self) -> Option<Defect> {
         let text = [self.output.unwrap_or_default(), self.other_output].join(&b'\n');
         let text = String::from_utf8_lossy(&text);
         if lacks_library(&text) {
             return Some(self.defect(
-                DefectKind::MissingLibrary,
+                Cause::MissingLibrary,
                 "needs a shared library that is not in the consumer's root",
                 "Link the plugin statically, or add the library to the consumer's image or host.",
             ));
         }
         let command = RawName::new(text.lines().find_map(missing_command)?).shell();
         Some(self.defect(
-            DefectKind::MissingCommand,
+            Cause::MissingCommand,
             &format!("needs the command {command}, which is not on the consumer's PATH"),
             "Add the command to the consumer's image or host, or ship it beside the plugin.",
         ))

@@ -1,6 +1,7 @@
 //! A reply, judged as `pkg/volume/flexvolume` judges it.
 
-use crate::plugin::defect::{Defect, DefectKind};
+use crate::model::Cause;
+use crate::plugin::Defect;
 use crate::plugin::go_json::Json;
 use crate::plugin::reply::Reply;
 use crate::sys::child::RunStatus;
@@ -31,7 +32,7 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
     let verb = reply.verb?;
     let is_init = verb == "init";
     let read = reply.output.map(|output| read(&String::from_utf8_lossy(output), is_init));
-    let failed = if is_init { DefectKind::InitFailed } else { DefectKind::CallFailed };
+    let failed = if is_init { Cause::InitFailed } else { Cause::CallFailed };
     let rule = &*format!(
         "Have `{verb}` print one JSON object with \"status\":\"Success\" and nothing else, on \
          stderr either, and exit with 0."
@@ -42,24 +43,24 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
         }
         (_, Some(Ok(ReplyStatus::Success))) => "Its reply is good, so have it exit with 0 as well.",
         (_, Some(Ok(_))) => "Correct what the driver reports in its reply.",
-        (_, Some(Err((DefectKind::EmptyReply, _)))) | (_, None) => {
+        (_, Some(Err((Cause::EmptyReply, _)))) | (_, None) => {
             "Look in the driver's own log, or its source, for what that status means."
         }
         _ => "Correct what it complains of.",
     };
-    let (kind, what, advice) = match (reply.status, read) {
+    let (cause, what, advice) = match (reply.status, read) {
         (RunStatus::Exited(0), None | Some(Ok(ReplyStatus::Success))) => return None,
         // Whatever the exit status, Kubernetes then does the step itself.
         (RunStatus::Exited(_), Some(Ok(ReplyStatus::NotSupported))) if !is_init => return None,
-        (RunStatus::Exited(0), Some(Err((kind, what)))) => (kind, what, rule),
+        (RunStatus::Exited(0), Some(Err((cause, what)))) => (cause, what, rule),
         (RunStatus::Exited(0), _) => (failed, "gave no status of \"Success\"".into(), advice),
         (status, _) => {
             let has_exited = matches!(status, RunStatus::Exited(_));
             let defect = reply.failure(if has_exited { advice } else { rule })?;
-            return Some(match defect.kind {
-                DefectKind::CallFailed => Defect { kind: failed, ..defect },
-                DefectKind::Hung => Defect::new(
-                    DefectKind::InitTimeout,
+            return Some(match defect.cause {
+                Cause::CallFailed => Defect { cause: failed, ..defect },
+                Cause::Hung => Defect::new(
+                    Cause::InitTimeout,
                     defect.detail,
                     "Kubernetes waits for ever, and looks up no volume meanwhile. Have `init` \
                      return at once, and redirect the output of anything that it leaves running.",
@@ -68,7 +69,18 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
             });
         }
     };
-    Some(reply.missing_dependency().unwrap_or_else(|| reply.defect(kind, &what, advice)))
+    Some(reply.missing_dependency().unwrap_or_else(|| reply.defect(cause, &what, advice)))
+}
+
+/// What a kubelet's call says of whether the controller manager must run the driver too. If a
+/// driver attaches, the kubelet waits for the device before it mounts, so one `true` outweighs any
+/// `false`.
+pub fn call_needs_manager(verb: &str) -> Option<bool> {
+    match verb {
+        "mount" => Some(false),
+        "init" | "unmount" | "getvolumename" => None,
+        _ => Some(true),
+    }
 }
 
 /// Kubernetes takes a driver to attach unless its `init` says otherwise.
@@ -77,10 +89,10 @@ pub fn attaches(output: &str) -> bool {
     !attach().is_some_and(Json::is_false)
 }
 
-fn read(output: &str, is_init: bool) -> Result<ReplyStatus, (DefectKind, String)> {
-    let bad = |what: &str| (DefectKind::BadReply, what.to_owned());
+fn read(output: &str, is_init: bool) -> Result<ReplyStatus, (Cause, String)> {
+    let bad = |what: &str| (Cause::BadReply, what.to_owned());
     if output.trim().is_empty() {
-        return Err((DefectKind::EmptyReply, "printed nothing".into()));
+        return Err((Cause::EmptyReply, "printed nothing".into()));
     }
     let reply = Json::parse(output).filter(|it| it.is_object()).ok_or_else(|| {
         bad(match output.trim_start().find('{') {

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::model::RawName;
-use crate::plugin::configuration::ConfiguredPlugin;
-use crate::plugin::defect::{Defect, DefectKind};
-use crate::plugin::protocol::ConfigFiles;
+use super::{ConfigFiles, ConfiguredPlugin};
+use crate::model::{Cause, RawName};
+use crate::plugin::Defect;
 
 /// Of the specification, oldest first.
 const VERSIONS: [&str; 7] = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
@@ -25,7 +24,7 @@ pub fn all(dir: &Path, files: &dyn ConfigFiles) -> Vec<Result<Network, (PathBuf,
     let rejected = |path: PathBuf, why| {
         let detail = format!("{} {why}, so no new pod gets that network.", RawName::new(&path));
         let advice = "Correct the file, or read the log of whatever writes it.";
-        (path, Defect::new(DefectKind::BadConfiguration, detail, advice))
+        (path, Defect::new(Cause::BadConfiguration, detail, advice))
     };
     let paths = files.list_files(dir, &["conf", "conflist", "json"]).into_iter();
     paths.map(|path| read(&path, files).map_err(|why| rejected(path, why))).collect()

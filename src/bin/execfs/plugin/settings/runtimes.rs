@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
+use super::go_flags::GoFlags;
 use super::network::{self, Network};
+use super::{ConfigFiles, Configuration, ConfiguredPlugin, ConsumerRole, PluginDirSetting};
 use crate::model::FileKind;
-use crate::plugin::configuration::{Configuration, ConfiguredPlugin};
-use crate::plugin::go_flags::GoFlags;
-use crate::plugin::protocol::{ConfigFiles, ConsumerRole, PluginDirSetting};
+use crate::plugin::kinds::DEFAULT_CNI_PLUGINS;
 
-pub const DEFAULT_DIRECTORY: &str = "/opt/cni/bin";
 const DEFAULT_NETWORKS: &str = "/etc/cni/net.d";
 /// Of containerd's `imports`, or CRI-O's drop-ins.
 const MAX_FILES: usize = 64;
@@ -82,7 +81,7 @@ fn containerd(flags: &GoFlags, files: &dyn ConfigFiles) -> Option<(Vec<PathBuf>,
     let last = |key: &str| sections.clone().find_map(|it| it.get(key));
     let given = |it: &Value| ["bin_dir", "bin_dirs"].map(|key| paths(strings(it.get(key))));
     let directories = sections.clone().flat_map(given).find(|it| !it.is_empty());
-    let directories = directories.unwrap_or(vec![DEFAULT_DIRECTORY.into()]);
+    let directories = directories.unwrap_or(vec![DEFAULT_CNI_PLUGINS.into()]);
     let in_file = || tables.iter().rev().find_map(|it| it.get("state")?.as_str());
     let state = flags.last(&["state"]).or_else(in_file).unwrap_or(CONTAINERD_STATE);
     if state == CONTAINERD_STATE && is_idle(files) {
@@ -157,7 +156,7 @@ fn crio(flags: &GoFlags, files: &dyn ConfigFiles) -> (Vec<PathBuf>, Configuratio
     let in_flags = flags.all(&["cni-plugin-dir"]).into_iter().flat_map(|it| it.split(','));
     let given = [in_flags.collect(), strings(last("plugin_dirs"))].map(paths);
     let directories = given.into_iter().find(|it| !it.is_empty());
-    let directories = directories.unwrap_or(vec![DEFAULT_DIRECTORY.into()]);
+    let directories = directories.unwrap_or(vec![DEFAULT_CNI_PLUGINS.into()]);
 
     let dir = option("cni-config-dir", "network_dir").unwrap_or(DEFAULT_NETWORKS);
     let name = option("cni-default-network", "cni_default_network").filter(|it| !it.is_empty());

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::model::{RawName, word};
-use crate::plugin::defect::{Defect, DefectKind};
-use crate::plugin::listing::{Listed, ListedKind};
-use crate::plugin::protocol::ExpectedPlugin;
+use super::{ExpectedPlugin, Listed, ListedKind};
+use crate::model::{Cause, RawName, word};
+use crate::plugin::Defect;
 
 pub fn drivers(listing: &[Listed]) -> Vec<ExpectedPlugin> {
     let driver = |dir: &Listed| {
@@ -49,14 +48,14 @@ pub fn stray_files(top: &Path, listing: &[Listed]) -> Vec<(PathBuf, Defect)> {
         let detail = format!("{} is {what}.", file.name.shell());
         if !has_drivers && !matches!(file.kind, ListedKind::Other) {
             let advice = format!("{advice} If it is a plugin of another kind, give doctor --kind.");
-            return Some((path, Defect::new(DefectKind::StrayFile, detail, advice)));
+            return Some((path, Defect::new(Cause::StrayFile, detail, advice)));
         }
         let advice = format!(
             "{advice} Then remove it; this keeps it under a dot-name, which is ignored. Do not use \
              mv: Kubernetes would probe the old name at every volume look-up."
         );
         let command = format!("ln -PT {0} {1} && rm {0}", word(&path), word(hidden));
-        Some((path, Defect::new(DefectKind::StrayFile, detail, advice).with_commands(command)))
+        Some((path, Defect::new(Cause::StrayFile, detail, advice).with_command(command)))
     };
     visible(listing).filter_map(stray).collect()
 }
@@ -76,7 +75,7 @@ pub fn missing_driver(top: &Path, listing: &[Listed], driver: &Path) -> Defect {
         let advice = "If that is the driver, rename it, in its installer too.";
         let from = top.join(dir).join(name.as_path());
         let command = format!("mv {} {}", word(from), word(top.join(driver)));
-        return Defect::new(DefectKind::Misnamed, detail, advice).with_commands(command);
+        return Defect::new(Cause::MisnamedDriver, detail, advice).with_command(command);
     }
     let state = match files.first() {
         None => "is empty".into(),
@@ -89,7 +88,7 @@ pub fn missing_driver(top: &Path, listing: &[Listed], driver: &Path) -> Defect {
          container. If nothing should, remove {}.",
         word(top.join(dir))
     );
-    Defect::new(DefectKind::Missing, detail, advice)
+    Defect::new(Cause::MissingFile, detail, advice)
 }
 
 fn contents(file: &Listed) -> Option<&[Listed]> {

@@ -3,137 +3,23 @@
 //!
 //! A provider's arguments, environment, input and output are all secret.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 use yaml_rust2::Yaml;
 
-use super::configuration::{Configuration, ConfiguredPlugin};
-use super::defect::{Defect, DefectKind};
-use super::go_flags::{self, GoFlags};
-use super::listing::Listed;
-use super::protocol::{
-    ConfigFiles, ConsumerRole, ExpectedPlugin, KnownDirectory, Names, PluginDirSetting, Protocol,
-    VerbLocation,
-};
+use super::go_flags::GoFlags;
 use super::rancher::Rancher;
-use super::reply::{Reply, ReplyStream};
-use super::{flat_layout, kubelet, yaml};
-use crate::model::{FileKind, Mode, RawName};
-use crate::policy::Pattern;
+use super::{ConfigFiles, Configuration, ConfiguredPlugin, ConsumerRole, PluginDirSetting, yaml};
+use crate::model::{Cause, FileKind, RawName};
+use crate::plugin::Defect;
+use crate::plugin::kinds::RANCHER_PROVIDERS;
 
-const DIRECTORY_FLAG: &str = "image-credential-provider-bin-dir";
+pub const DIRECTORY_FLAG: &str = "image-credential-provider-bin-dir";
 const CONFIG_FLAG: &str = "image-credential-provider-config";
-const RANCHER_DIRECTORY: &str = "/var/lib/rancher/credentialprovider/bin";
 const RANCHER_CONFIG: &str = "/var/lib/rancher/credentialprovider/config.yaml";
 const EFFECT: &str = "The kubelet exits when it starts.";
 
-pub struct CredentialProvider;
-
-impl Protocol for CredentialProvider {
-    fn names(&self) -> Names {
-        Names { plugin: "provider", consumer: "a kubelet", mount: "credential-providers" }
-    }
-
-    fn verb_location(&self) -> VerbLocation {
-        VerbLocation::None
-    }
-
-    fn verbs(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    fn is_plugin_path(&self, path: &Path) -> bool {
-        flat_layout::is_plugin_path(path)
-    }
-
-    fn is_plugin(&self, path: &Path, kind: FileKind, mode: Mode) -> bool {
-        flat_layout::is_plugin(path, kind, mode)
-    }
-
-    fn default_paths(&self) -> Vec<Pattern> {
-        flat_layout::default_paths()
-    }
-
-    fn expected_plugins(
-        &self,
-        listing: &[Listed],
-        configuration: Option<&Configuration>,
-    ) -> Vec<ExpectedPlugin> {
-        flat_layout::plugins(listing, configuration)
-    }
-
-    fn missing_plugin(
-        &self,
-        top: &Path,
-        _: &[Listed],
-        configuration: Option<&Configuration>,
-        plugin: &Path,
-    ) -> Defect {
-        flat_layout::missing_plugin(top, configuration, plugin, EFFECT)
-    }
-
-    fn known_directories(&self) -> &'static [KnownDirectory] {
-        &[
-            KnownDirectory { path: RANCHER_DIRECTORY, platforms: &[] },
-            KnownDirectory { path: "/etc/eks/image-credential-provider", platforms: &[] },
-            KnownDirectory { path: "/var/lib/kubelet/credential-provider", platforms: &[] },
-            KnownDirectory {
-                path: "/usr/libexec/kubelet-image-credential-provider-plugins",
-                platforms: &[],
-            },
-        ]
-    }
-
-    fn writable_directory(&self) -> &'static str {
-        "/var/lib/kubelet/credential-provider"
-    }
-
-    fn directory_options(&self, _: Option<ConsumerRole>) -> &'static str {
-        "the kubelet's --image-credential-provider-bin-dir"
-    }
-
-    fn services(&self) -> &'static [&'static str] {
-        kubelet::SERVICES
-    }
-
-    fn cost_of_failure(&self) -> Option<&'static str> {
-        Some(
-            "the kubelet gets no credentials from these providers, so pulls of private images \
-             fail, and a kubelet that starts then may exit",
-        )
-    }
-
-    fn may_be_consumer(&self, comm: &[u8]) -> bool {
-        ["kubelet", "k3s", "rke2"].iter().any(|name| comm.starts_with(name.as_bytes()))
-    }
-
-    fn settings(&self, arguments: &[String], files: &dyn ConfigFiles) -> Vec<PluginDirSetting> {
-        Vec::from_iter(go_flags::find_program(arguments, |name, flags| setting(name, flags, files)))
-    }
-
-    fn directory_flag(&self, arguments: &[String]) -> Option<PathBuf> {
-        GoFlags(arguments.to_vec()).last(&[DIRECTORY_FLAG]).map(PathBuf::from)
-    }
-
-    fn probe_verb(&self) -> Option<&'static str> {
-        None
-    }
-
-    fn prepare_call(&self, _: &mut Command, _: &str) -> &'static [u8] {
-        &[]
-    }
-
-    fn reply_stream(&self) -> ReplyStream {
-        ReplyStream::SecretStdout
-    }
-
-    fn judge_reply(&self, reply: &Reply) -> Option<Defect> {
-        reply.failure("Correct what it reports. Until then the kubelet pulls without it.")
-    }
-}
-
-fn setting(program: &str, flags: GoFlags, files: &dyn ConfigFiles) -> Option<PluginDirSetting> {
+pub fn setting(program: &str, flags: GoFlags, files: &dyn ConfigFiles) -> Option<PluginDirSetting> {
     let paths = |flags: &GoFlags| {
         [DIRECTORY_FLAG, CONFIG_FLAG].map(|name| flags.last(&[name]).unwrap_or_default().to_owned())
     };
@@ -141,7 +27,7 @@ fn setting(program: &str, flags: GoFlags, files: &dyn ConfigFiles) -> Option<Plu
         "kubelet" => paths(&flags),
         _ => {
             let rancher = Rancher::read(program, &flags, files)?;
-            let directory = rancher.value(&[DIRECTORY_FLAG]).unwrap_or(RANCHER_DIRECTORY);
+            let directory = rancher.value(&[DIRECTORY_FLAG]).unwrap_or(RANCHER_PROVIDERS);
             let config = rancher.value(&[CONFIG_FLAG]).unwrap_or(RANCHER_CONFIG);
             // It gives the kubelet its own two options only if both paths exist.
             let are_given = files.kind(config.as_ref()).is_some()
@@ -229,5 +115,5 @@ fn invalid_key(provider: &Yaml) -> Option<&'static str> {
 }
 
 fn rejected(what: String, advice: &str) -> Defect {
-    Defect::new(DefectKind::BadConfiguration, format!("{what}. {EFFECT}"), advice)
+    Defect::new(Cause::BadConfiguration, format!("{what}. {EFFECT}"), advice)
 }

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use yaml_rust2::Yaml;
 
 use super::go_flags::GoFlags;
-use super::protocol::ConfigFiles;
-use super::yaml;
+use super::{ConfigFiles, yaml};
 
 pub struct Rancher {
     pub program: &'static str,

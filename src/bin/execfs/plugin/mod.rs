@@ -1,0 +1,39 @@
+//! What the commands know about each kind of plugin, beyond the library's [`Protocol`].
+//!
+//! [`facts`] is a table of who runs a kind, and where. [`layout`] reads a plugin directory,
+//! [`settings`] reads a consumer's flags and files, and [`reply`] judges how a call ended. Each
+//! matches on [`Kind`], so the compiler lists what a new kind needs.
+
+mod go_json;
+mod kinds;
+pub mod layout;
+pub mod reply;
+pub mod settings;
+
+use serde::{Deserialize, Serialize};
+
+pub use execfs::plugin::*;
+pub use kinds::facts;
+pub use reply::{Reply, ReplyStream};
+pub use settings::{ConfigFiles, Configuration, ConsumerRole, PluginDirSetting};
+
+use crate::model::Cause;
+
+/// A way in which a plugin, or a file that belongs to it, breaks the protocol.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Defect {
+    pub cause: Cause,
+    pub detail: String,
+    pub advice: String,
+    pub command: Option<String>,
+}
+
+impl Defect {
+    pub fn new(cause: Cause, detail: String, advice: impl Into<String>) -> Self {
+        Self { cause, detail, advice: advice.into(), command: None }
+    }
+
+    fn with_command(self, command: String) -> Self {
+        Self { command: Some(command), ..self }
+    }
+}
