@@ -28,9 +28,10 @@ const INSIDE: &str = "--inside";
 
 type Part = (&'static str, fn(&mut Report));
 
-const PARTS: [Part; 11] = [
+const PARTS: &[Part] = &[
     ("go", workloads::go_driver),
     ("shell", workloads::shell_driver),
+    ("idle", workloads::after_idleness),
     ("failures", workloads::failures),
     ("probe", workloads::probe),
     ("callers", workloads::many_callers),
@@ -64,7 +65,7 @@ fn main() -> ExitCode {
     let parts = if has("--soak") {
         vec![("soak", footprint::soak as fn(&mut Report))]
     } else {
-        PARTS.into_iter().filter(is_picked).collect()
+        PARTS.iter().copied().filter(is_picked).collect()
     };
     let (mut report, top) = (Report::default(), scratch(""));
     for (name, part) in parts {

@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
 
 use rustix::io::Errno;
 
-use crate::report::Report;
+use crate::report::{Report, Samples};
 use crate::sides::{Side, in_turns, install_go_driver, run, time};
 use crate::support::*;
 
@@ -14,7 +16,7 @@ const TURNS: usize = 100;
 const PER_TURN: usize = 10;
 const EXECS: usize = (TURNS + 1) * PER_TURN;
 
-fn repeat(work: impl Fn()) -> Vec<std::time::Duration> {
+fn repeat(work: impl Fn()) -> Vec<Duration> {
     (0..PER_TURN).map(|_| time(&work)).collect()
 }
 
@@ -47,6 +49,38 @@ pub fn narrowed_grant(report: &mut Report) {
 pub fn shell_driver(report: &mut Report) {
     put(scratch("source").join(DRIVER), 0o550, SCRIPT);
     compare_execs(report, "Shell driver", Side::all());
+}
+
+/// Plugins really run minutes apart, when every cached name has expired and every thread sleeps.
+/// A mount gives one sample a minute, so several copies of each side wait together.
+pub fn after_idleness(report: &mut Report) {
+    const COPIES: usize = 7;
+    const MINUTES: usize = 2;
+    let top = scratch("");
+    let mount_copy = |number| {
+        let directory = top.with_file_name(format!("idle-{number}"));
+        fs::create_dir(&directory).unwrap();
+        std::env::set_current_dir(directory).unwrap();
+        install_go_driver(DRIVER);
+        Side::all()
+    };
+    let copies: Vec<_> = (0..COPIES).map(mount_copy).collect();
+    let run_once = |side: &Side| side.as_caller(|| time(|| run(&side.root.join(DRIVER))));
+    copies.iter().flatten().for_each(|side| _ = run_once(side));
+
+    let mut samples: Samples = copies[0].iter().map(|side| (side.name.clone(), vec![])).collect();
+    let mut order: Vec<_> = copies.iter().flat_map(|sides| sides.iter().enumerate()).collect();
+    for _ in 0..MINUTES {
+        sleep(Duration::from_secs(60));
+        fastrand::shuffle(&mut order);
+        for &(column, side) in &order {
+            // No side may find a core that the one before has woken.
+            sleep(Duration::from_millis(100));
+            samples[column].1.push(run_once(side));
+        }
+    }
+    report.compare("Go driver, after an idle minute", samples);
+    copies.into_iter().flatten().for_each(|side| side.check_log(1 + MINUTES));
 }
 
 pub fn failures(report: &mut Report) {
