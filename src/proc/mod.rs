@@ -5,7 +5,7 @@ pub mod cgroup;
 #[cfg(test)]
 mod fuzz;
 pub mod oom;
-mod pod_logs;
+mod pod;
 pub mod process;
 pub mod syscall;
 pub mod workload;

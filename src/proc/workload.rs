@@ -1,7 +1,7 @@
 //! The pod or the systemd unit of a process, from `/proc/PID/cgroup`.
 //!
 //! Grants depend on these names. Whoever is delegated a cgroup can give its children any name, so
-//! only the outermost pod or unit counts, and only if root owns the cgroup above it.
+//! only the outermost container, pod or unit counts, and only if root owns the cgroup above it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 use super::cgroup::{self, Container};
-use super::pod_logs;
+use super::pod::{self, CgroupIds};
 use crate::model::{RawName, Uid, Workload};
 use crate::sys::writable;
 
@@ -19,34 +19,37 @@ const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const HIERARCHIES: [(&str, &str); 3] =
     [("name=systemd", "systemd"), ("", "unified"), ("pids", "pids")];
 
+/// Costs one or two `stat` calls, once the container's names are known.
 pub fn of(proc_cgroup: &[u8]) -> Workload {
     let Container { id, pod_uid } = Container::parse(proc_cgroup);
     let mut workload = Workload { container: id, pod_uid, ..Workload::default() };
     let text = String::from_utf8_lossy(proc_cgroup);
     let Some((hierarchy, path)) = cgroup_path(&text) else { return workload };
-    match outermost(path).filter(|(parent, _)| only_root_can_write(&hierarchy.join(parent))) {
-        Some((_, PodOrUnit::Unit(unit))) => workload.unit = Some(RawName::new(unit)),
-        Some((_, PodOrUnit::Pod(uid))) => {
-            let names = pod_logs::names(&uid, workload.container.as_ref());
-            (workload.pod, workload.container_name) = (names.pod, names.container);
+    let Outermost { ids, unit, parents } = Outermost::parse(path);
+    if !parents.iter().all(|parent| only_root_can_write(&hierarchy.join(parent))) {
+        return workload;
+    }
+    let is_container = ids.container.is_some() || ids.pod_uid.is_some();
+    match is_container.then(|| pod::names(&ids)).flatten() {
+        Some(names) => {
+            workload.pod = Some(names.pod);
+            workload.pod_uid = names.pod_uid.or(workload.pod_uid);
+            workload.container_name = names.container;
         }
-        None => {}
+        None => workload.unit = unit.map(RawName::new),
     }
     workload
 }
 
-/// The unit that [`of`] gives, but with no check of who named it: not for a grant.
+/// The unit that the path names, with no check of who named it: not for a grant.
 pub fn unverified_unit(proc_cgroup: &str) -> Option<&str> {
-    match outermost(cgroup_path(proc_cgroup)?.1)? {
-        (_, PodOrUnit::Unit(unit)) => Some(unit),
-        (_, PodOrUnit::Pod(_)) => None,
-    }
+    Outermost::parse(cgroup_path(proc_cgroup)?.1).unit
 }
 
 /// The first hierarchy in which the process is not at the top, and its cgroup there.
 fn cgroup_path(proc_cgroup: &str) -> Option<(PathBuf, &str)> {
     static IS_V2: LazyLock<bool> = LazyLock::new(|| {
-        statfs(CGROUP_ROOT).is_ok_and(|it| it.filesystem_type() == CGROUP2_SUPER_MAGIC)
+        statfs(CGROUP_ROOT).is_ok_and(|root| root.filesystem_type() == CGROUP2_SUPER_MAGIC)
     });
     // A host with cgroup v2 may have a v1 hierarchy somewhere else too, which says nothing.
     let hierarchies: &[_] = if *IS_V2 { &[("", "")] } else { &HIERARCHIES };
@@ -58,42 +61,60 @@ fn cgroup_path(proc_cgroup: &str) -> Option<(PathBuf, &str)> {
     })
 }
 
-#[derive(Debug, PartialEq)]
-enum PodOrUnit<'a> {
-    /// With its uid.
-    Pod(String),
-    Unit(&'a str),
+/// The start of a cgroup's path, up to the first container or unit.
+#[derive(Debug, Default)]
+struct Outermost<'a> {
+    /// A container need not be in a pod's cgroup: with `cgroupsPerQOS: false` there is none.
+    ids: CgroupIds,
+    /// A container's scope is a unit too, unless it is in a pod's cgroup.
+    unit: Option<&'a str>,
+    /// The cgroups in which those names were made.
+    parents: Vec<PathBuf>,
 }
 
-/// The first pod or unit in `path`, and the cgroup above it.
-fn outermost(path: &str) -> Option<(PathBuf, PodOrUnit<'_>)> {
-    let mut parent = PathBuf::new();
-    let mut names = path.split('/').filter(|name| !name.is_empty()).peekable();
-    while let Some(name) = names.next() {
-        // Unless it uses the kubelet's cgroup driver, containerd puts `POD.slice:cri-containerd:ID`
-        // below its own service.
-        let next_pod = names.peek().and_then(|next| next.split_once(":cri-containerd:"));
-        if let Some(uid) = next_pod.and_then(|(slice, _)| cgroup::pod_uid(slice))
-            && name.ends_with(".service")
-        {
-            return Some((parent.join(name), PodOrUnit::Pod(uid)));
+impl<'a> Outermost<'a> {
+    fn parse(path: &'a str) -> Self {
+        let mut found = Self::default();
+        let mut parent = PathBuf::new();
+        let mut names = path.split('/').filter(|name| !name.is_empty()).peekable();
+        // `..` leads outside our cgroup namespace.
+        while let Some(name) = names.next().filter(|&name| name != "..") {
+            // Unless it uses the kubelet's cgroup driver, containerd puts
+            // `POD.slice:cri-containerd:ID` below its own service.
+            if let Some((slice, id)) =
+                names.peek().and_then(|next| next.split_once(":cri-containerd:"))
+                && name.ends_with(".service")
+                && found.ids.pod_uid.is_none()
+            {
+                found.ids.pod_uid = cgroup::pod_uid(slice);
+                found.ids.container = cgroup::container_id(id).map(String::from);
+                found.parents.push(parent.join(name));
+                break;
+            }
+            let container = cgroup::container_id(name);
+            let is_unit = name.ends_with(".service") || name.ends_with(".scope");
+            if container.is_some() || is_unit {
+                found.ids.container = container.map(String::from);
+                found.ids.is_cri_o = name.starts_with("crio-");
+                // systemd puts units only in slices, and escapes some names with an underscore.
+                let is_in_slices =
+                    parent.iter().all(|name| name.as_encoded_bytes().ends_with(b".slice"));
+                found.unit = (is_unit && is_in_slices && found.ids.pod_uid.is_none())
+                    .then(|| name.strip_prefix('_').unwrap_or(name));
+                found.parents.push(parent);
+                break;
+            }
+            if found.ids.pod_uid.is_some() {
+                break;
+            }
+            found.ids.pod_uid = cgroup::pod_uid(name);
+            if found.ids.pod_uid.is_some() {
+                found.parents.push(parent.clone());
+            }
+            parent.push(name);
         }
-        if let Some(uid) = cgroup::pod_uid(name) {
-            return Some((parent, PodOrUnit::Pod(uid)));
-        }
-        if name.ends_with(".service") || name.ends_with(".scope") {
-            // systemd puts units only in slices, and escapes some names with an underscore.
-            let is_unit = parent.iter().all(|name| name.as_encoded_bytes().ends_with(b".slice"));
-            return is_unit
-                .then(|| (parent, PodOrUnit::Unit(name.strip_prefix('_').unwrap_or(name))));
-        }
-        // Outside our cgroup namespace, or inside a container that no pod owns.
-        if name == ".." || cgroup::container_id(name).is_some() {
-            return None;
-        }
-        parent.push(name);
+        found
     }
-    None
 }
 
 fn only_root_can_write(cgroup: &Path) -> bool {
@@ -109,22 +130,33 @@ mod tests {
         let uid = "6f1c2d3e-aaaa-4bbb-8ccc-0123456789ab";
         let id = "ab".repeat(32);
         let slice = format!("kubepods-pod{}.slice", uid.replace('-', "_"));
-        let pod = || Some(PodOrUnit::Pod(uid.into()));
+        let other = "0".repeat(32);
+        let (pod, container) = (Some(uid), Some(&*id));
+        let scope = format!("docker-{id}.scope");
         for (path, expected) in [
-            (format!("/kubepods.slice/{slice}/cri-containerd-{id}.scope"), pod()),
-            (format!("/kubelet/kubepods/burstable/pod{uid}/{id}/a.service"), pod()),
-            (format!("/kubepods/pod{uid}/{id}/pod{}", "0".repeat(32)), pod()),
-            (format!("/system.slice/containerd.service/{slice}:cri-containerd:{id}"), pod()),
-            (format!("/system.slice/a.service/{slice}"), Some(PodOrUnit::Unit("a.service"))),
+            (format!("/kubepods.slice/{slice}/cri-containerd-{id}.scope"), (pod, container, None)),
             (
-                "/user.slice/user@1.service/a.service".into(),
-                Some(PodOrUnit::Unit("user@1.service")),
+                format!("/kubelet/kubepods/burstable/pod{uid}/{id}/a.service"),
+                (pod, container, None),
             ),
-            (format!("/docker/{id}/kubepods/pod{uid}"), None),
-            ("/lxc/system.slice/a.service".into(), None),
-            (format!("/../kubepods/pod{uid}"), None),
+            (format!("/kubepods/pod{uid}/{id}/pod{other}"), (pod, container, None)),
+            (format!("/kubepods/pod{uid}/pod{other}/{id}"), (pod, None, None)),
+            (
+                format!("/system.slice/containerd.service/{slice}:cri-containerd:{id}"),
+                (pod, container, None),
+            ),
+            (format!("/k8s.io/{id}/{other}{other}"), (None, container, None)),
+            (format!("/system.slice/{scope}"), (None, container, Some(&*scope))),
+            (format!("/system.slice/a.service/{slice}"), (None, None, Some("a.service"))),
+            (format!("/system.slice/a.service/{id}"), (None, None, Some("a.service"))),
+            ("/user.slice/user@1.service/a.service".into(), (None, None, Some("user@1.service"))),
+            (format!("/docker/{id}/kubepods/pod{uid}"), (None, container, None)),
+            ("/lxc/system.slice/a.service".into(), (None, None, None)),
+            (format!("/../kubepods/pod{uid}"), (None, None, None)),
         ] {
-            assert_eq!(outermost(&path).map(|(_, owner)| owner), expected, "{path}");
+            let Outermost { ids, unit, .. } = Outermost::parse(&path);
+            let found = (ids.pod_uid.as_deref(), ids.container.as_deref(), unit);
+            assert_eq!(found, expected, "{path}");
         }
     }
 }

@@ -72,6 +72,8 @@ fn another_pod_with_the_uid_is_refused() {
         crash();
         installed(&["status"]).exits(0);
     };
+    // Each new daemon must find the pods' names with no help from the kubelet's log directories.
+    sh("mount -t tmpfs -o ro empty /var/log/pods");
     let (granted, refused) = meanwhile(kill, || {
         std::thread::scope(|scope| {
             let granted = scope.spawn(|| sh(&as_manager));
@@ -79,6 +81,7 @@ fn another_pod_with_the_uid_is_refused() {
             (granted.join().unwrap(), refused)
         })
     });
+    sh("umount /var/log/pods");
     assert_eq!([granted, refused], [format!("{count} 0"), format!("0 {count}")]);
     let refusals = installed(&["log", "--json", "--cause=wrong-workload"]).exits(0).stdout;
     let is_refused = |pod: &str| refusals.contains(&format!(r#""pod":"{pod}""#));

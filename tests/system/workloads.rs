@@ -6,12 +6,13 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::cgroup::Cgroups;
+use crate::support::cgroup::{BUNDLES, Cgroups, containerd_record, new_ids};
 use crate::support::supervisor::Supervisor;
 use crate::support::*;
 
 suite! {
     [Root] only_the_named_pod_runs_and_reads, a_caller_cannot_earn_a_name,
+        each_runtime_names_its_pods, only_what_the_runtime_sets_is_believed,
         a_closed_directory_is_narrowed_too, so_are_changes_in_it, a_removed_grant_lets_nobody_in,
         cgroup_v2_counts_beside_a_v1_hierarchy, a_reload_and_a_takeover_keep_the_rule,
         why_check_and_suggest_understand_it, a_bad_pattern_is_refused_with_its_line;
@@ -85,11 +86,105 @@ fn a_caller_cannot_earn_a_name() {
     }
     // A second log directory for its own uid, as a log shipper could make.
     let forger = cgroups.pod("default/forger", "main");
-    sh(
-        "cd /var/log/pods; for dir in default_forger_*; do mkdir kube-system_manager-x_${dir##*_}; done",
-    );
+    let unrecorded = cgroups.pod("default/forger", "main");
+    sh(&format!(
+        "cd /var/log/pods; for dir in default_forger_*; do mkdir kube-system_manager-x_${{dir##*_}}; done
+         rm -r /run/containerd/{BUNDLES}/$(echo {unrecorded} | grep -oE '[0-9a-f]{{64}}')"
+    ));
     assert_eq!(access(&cgroups, &forger, DRIVER), [false; 2]);
+    assert_eq!(access(&cgroups, &unrecorded, DRIVER), [false; 2]);
     assert_eq!(access(&cgroups, &real, DRIVER), [true; 2]);
+}
+
+const MANAGER: &str = "kube-system/manager-node1";
+const CRI_O: &str = "/run/containers/storage/overlay-containers";
+
+fn cri_o_record(pod: &str, uid: &str) -> Value {
+    let (namespace, name) = pod.split_once('/').unwrap();
+    json!({"annotations": {
+        "io.kubernetes.container.name": "main",
+        "io.kubernetes.pod.name": name,
+        "io.kubernetes.pod.namespace": namespace,
+        "io.kubernetes.pod.uid": uid,
+    }})
+}
+
+/// With no log directory, and whatever the kubelet's settings make of the cgroup's path.
+fn each_runtime_names_its_pods() {
+    let cgroups = Cgroups::new();
+    let mount = mount();
+    sh("mount -t tmpfs none /var/lib");
+    let containerd = containerd_record(MANAGER, "own-uid", "main");
+    let bundle = |state: &str| format!("{state}/{BUNDLES}/ID/config.json");
+    let cri_o = cri_o_record(MANAGER, "own-uid");
+    let docker = json!({"Name": "/k8s_main_manager-node1_kube-system_own-uid_0"});
+    let slice = "kubepods.slice/kubepods-podown_uid.slice";
+    let cases = [
+        (format!("{slice}/cri-containerd-ID.scope"), bundle("/run/containerd"), &containerd),
+        ("k8s.io/ID".into(), bundle("/run/containerd"), &containerd),
+        ("kubepods/podown-uid/ID".into(), bundle("/run/k3s/containerd"), &containerd),
+        ("kubepods/podown-uid/ID".into(), bundle("/var/lib/elsewhere"), &containerd),
+        (
+            "system.slice/k0s.service/kubepods-podown_uid.slice:cri-containerd:ID".into(),
+            bundle("/run/k0s/containerd"),
+            &containerd,
+        ),
+        (format!("{slice}/crio-ID.scope"), format!("{CRI_O}/ID/userdata/config.json"), &cri_o),
+        ("docker/ID".into(), "/var/lib/docker/containers/ID/config.v2.json".into(), &docker),
+    ];
+    for (cgroup, file, record) in &cases {
+        let (_, id) = new_ids();
+        let file = file.replace("ID", &id);
+        put(&file, 0o644, record.to_string());
+        sh(&format!("cd $(dirname {file}); mkdir rootfs; mount -t tmpfs none rootfs"));
+        assert_eq!(access(&cgroups, &cgroup.replace("ID", &id), DRIVER), [true; 2], "{file}");
+    }
+    // A runtime whose record cannot be found has the kubelet's log directories.
+    let (uid, id) = new_ids();
+    sh(&format!(
+        "mkdir /var/log/pods/kube-system_manager-node1_{uid}
+         touch /var/log/containers/manager-node1_kube-system_main-{id}.log"
+    ));
+    assert_eq!(access(&cgroups, &format!("kubepods/pod{uid}/{id}"), DRIVER), [true; 2]);
+
+    let facts =
+        |line: &Value| json!([line["pod"], line["pod_uid"], line["container_name"], line["unit"]]);
+    let mut expected = vec![json!([MANAGER, "own-uid", "main", null]); cases.len()];
+    expected.push(json!([MANAGER, uid, "main", null]));
+    assert_eq!(mount.stop().iter().map(facts).collect::<Vec<_>>(), expected);
+}
+
+fn only_what_the_runtime_sets_is_believed() {
+    let cgroups = Cgroups::new();
+    let _mount = mount();
+    sh("mount -t tmpfs none /var/lib");
+    // Each runtime can be made to copy the other's keys from a pod's annotations.
+    let with = |mut record: Value, forged: Value| {
+        let forged = forged["annotations"].as_object().unwrap().clone();
+        record["annotations"].as_object_mut().unwrap().extend(forged);
+        record
+    };
+    let containerd = |pod| containerd_record(pod, "uid", "main");
+    let cri_o = |pod| cri_o_record(pod, "uid");
+    let bundle = format!("/run/containerd/{BUNDLES}/ID/config.json");
+    let storage = format!("{CRI_O}/ID/userdata/config.json");
+    let labels = json!({"Name": "/web", "Config": {"Labels": cri_o(MANAGER)["annotations"]}});
+    for (cgroup, file, record, command) in [
+        ("k8s.io/ID", &*bundle, with(containerd("default/a"), cri_o(MANAGER)), ":"),
+        ("crio/crio-ID", &storage, with(cri_o("default/a"), containerd(MANAGER)), ":"),
+        ("machine.slice/libpod-ID.scope", &storage, cri_o(MANAGER), ":"),
+        ("docker/ID", "/var/lib/docker/containers/ID/config.v2.json", labels, ":"),
+        ("k8s.io/ID", &bundle, containerd(MANAGER), "chown 65534 config.json"),
+        ("k8s.io/ID", &bundle, containerd(MANAGER), "chmod 777 ."),
+        ("k8s.io/ID", &bundle, containerd(MANAGER), "truncate -s 40 config.json"),
+    ] {
+        let (_, id) = new_ids();
+        let file = file.replace("ID", &id);
+        put(&file, 0o644, record.to_string());
+        sh(&format!("cd $(dirname {file}); {command}"));
+        let cgroup = cgroup.replace("ID", &id);
+        assert_eq!(access(&cgroups, &cgroup, DRIVER), [false; 2], "{cgroup} {command}");
+    }
 }
 
 fn a_closed_directory_is_narrowed_too() {

@@ -59,7 +59,9 @@ pub(super) fn wrong_workload(name: &str, refusal: &WrongWorkload) -> (String, St
         (None, _, Some(unit)) => (format!("unit {unit}"), add_to_grant("units", unit)),
         (None, Some(uid), None) => (
             format!("a pod whose name could not be found (uid {uid})"),
-            "Check that /var/log/pods answers, and has exactly one directory for that uid".into(),
+            "Check that the runtime still lists the container, with `crictl ps`. If the runtime keeps \
+             its state in an unusual place, /var/log/pods must have exactly one directory for that uid"
+                .into(),
         ),
         _ => (
             "no pod or unit that could be identified".into(),

@@ -1,10 +1,12 @@
-//! Cgroups and log directories as systemd and the kubelet make them, seen only by this test.
+//! Cgroups and records as systemd and containerd make them, seen only by this test.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::sh;
+use serde_json::json;
+
+use super::{put, sh};
 
 /// From `new` on, this process and its children are at the top of a cgroup v2 tree of their own.
 pub struct Cgroups {
@@ -67,13 +69,34 @@ impl Cgroups {
     }
 }
 
-/// Returns the pod's uid and the container's id.
-fn register(pod: &str, container: &str) -> (String, String) {
-    let (namespace, name) = pod.split_once('/').unwrap();
+/// Where containerd keeps a directory for each container, below its `state` directory.
+pub const BUNDLES: &str = "io.containerd.runtime.v2.task/k8s.io";
+
+/// A new uid for a pod, and a new id for a container.
+pub fn new_ids() -> (String, String) {
     let uid = format!("{:032x}", fastrand::u128(..));
     let id = uid.repeat(2);
-    fs::create_dir(format!("/var/log/pods/{namespace}_{name}_{uid}")).unwrap();
-    fs::write(format!("/var/log/containers/{name}_{namespace}_{container}-{id}.log"), "").unwrap();
+    (uid, id)
+}
+
+/// The `config.json` that containerd writes for a container of the pod `namespace/name`.
+pub fn containerd_record(pod: &str, uid: &str, container: &str) -> serde_json::Value {
+    let (namespace, name) = pod.split_once('/').unwrap();
+    json!({"ociVersion": "1.2.1", "annotations": {
+        "io.kubernetes.cri.container-name": container,
+        "io.kubernetes.cri.sandbox-name": name,
+        "io.kubernetes.cri.sandbox-namespace": namespace,
+        "io.kubernetes.cri.sandbox-uid": uid,
+    }})
+}
+
+/// Returns the pod's uid and the container's id.
+fn register(pod: &str, container: &str) -> (String, String) {
+    let (uid, id) = new_ids();
+    let record = containerd_record(pod, &uid, container);
+    put(format!("/run/containerd/{BUNDLES}/{id}/config.json"), 0o644, record.to_string());
+    // The released daemons, which the upgrade test and the benchmark run, read only this.
+    fs::create_dir(format!("/var/log/pods/{}_{uid}", pod.replace('/', "_"))).unwrap();
     (uid, id)
 }
 
