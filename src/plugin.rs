@@ -48,6 +48,8 @@ pub struct Protocol {
     /// The user that a consumer usually runs as. Unless that is root, it gets the default grant.
     pub usual_user: Uid,
     pub verb_location: VerbLocation,
+    /// The variable that names the pod which a call is for.
+    pub pod_variable: Option<&'static str>,
     /// The only values that may be logged as a verb. Any other may be a secret.
     pub verbs: &'static [&'static str],
     /// The verb that does no work, so that doctor may call it.
@@ -75,6 +77,7 @@ const FLEXVOLUME: Protocol = Protocol {
     consumer_watches_directory: true,
     usual_user: Uid::NOBODY,
     verb_location: VerbLocation::FirstArgument,
+    pod_variable: None,
     verbs: &[
         "init",
         "getvolumename",
@@ -111,6 +114,7 @@ const CNI: Protocol = Protocol {
     consumer_watches_directory: false,
     usual_user: Uid::ROOT,
     verb_location: VerbLocation::Variable("CNI_COMMAND"),
+    pod_variable: Some("CNI_ARGS"),
     verbs: &["ADD", "DEL", "CHECK", "GC", "STATUS", "VERSION"],
     probe_verb: Some("VERSION"),
     optional_verbs: &[],
@@ -127,6 +131,7 @@ const CREDENTIAL_PROVIDER: Protocol = Protocol {
     consumer_watches_directory: false,
     usual_user: Uid::ROOT,
     verb_location: VerbLocation::None,
+    pod_variable: None,
     verbs: &[],
     probe_verb: None,
     optional_verbs: &[],

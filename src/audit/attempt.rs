@@ -19,6 +19,7 @@ pub struct Attempt {
     /// Relative to the mount.
     pub path: RawName,
     pub verb: Option<String>,
+    pub for_pod: Option<RawName>,
     /// Set if the exec may start.
     pub process: Option<ExecProcess>,
 }

@@ -145,7 +145,7 @@ impl Recorder {
         note: Option<NoteId>,
         has_reply: bool,
     ) -> Option<NoteId> {
-        let Attempt { request, time, caller, path, verb, process } = attempt;
+        let Attempt { request, time, caller, path, verb, for_pod, process } = attempt;
         let number = self.next_id.fetch_add(1, Ordering::Relaxed);
         let id = ExecId(format!("{:x}-{number}", self.id_prefix));
 
@@ -165,8 +165,14 @@ impl Recorder {
         let process = process.filter(|_| diagnosis.outcome == Outcome::Started || may_start);
 
         let uid = caller.uid;
-        let exec =
-            Exec { id: id.clone(), path: path.clone(), verb: verb.clone(), caller, diagnosis };
+        let exec = Exec {
+            id: id.clone(),
+            path: path.clone(),
+            verb: verb.clone(),
+            for_pod,
+            caller,
+            diagnosis,
+        };
         let complete = |next| self.log.complete(Some(uid), time, Event::Exec(exec), note, next);
         let Some(ExecProcess { id: process, started }) = process else {
             return complete((!has_reply).then_some(&Note::Logged { request }));

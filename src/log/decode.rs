@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de};
 
 use super::record::{
-    Change, ChangeKind, Event, Exec, ExecId, Exit, NO_ID, Record, Start, StopReason,
+    Change, ChangeKind, Event, Exec, ExecId, Exit, FileFacts, NO_ID, Record, Start, StopReason,
 };
 use crate::model::{
     Caller, Cause, Diagnosis, ErrnoName, Explanation, Gid, Outcome, Pid, RawName, Uid, Workload,
@@ -38,6 +38,7 @@ struct Fields {
     id: Option<String>,
     path: Option<RawName>,
     verb: Option<String>,
+    for_pod: Option<RawName>,
     pid: Option<Pid>,
     uid: Option<Uid>,
     gid: Option<Gid>,
@@ -60,6 +61,11 @@ struct Fields {
     duration_ms: Option<f64>,
     change: Option<ChangeKind>,
     mode: Option<String>,
+    owner: Option<Uid>,
+    group: Option<Gid>,
+    size: Option<u64>,
+    sha256: Option<String>,
+    was: Option<FileFacts>,
     count: Option<u64>,
     version: Option<String>,
     source: Option<RawName>,
@@ -121,6 +127,7 @@ impl Fields {
                 id,
                 path: self.path.ok_or_else(|| E::missing_field("path"))?,
                 verb: self.verb,
+                for_pod: self.for_pod,
                 caller,
                 diagnosis: Diagnosis {
                     outcome: self.outcome.ok_or_else(|| E::missing_field("outcome"))?,
@@ -148,7 +155,14 @@ impl Fields {
             EventName::Change => Event::Change(Change {
                 path: self.path.unwrap_or_default(),
                 change: self.change.unwrap_or(ChangeKind::Unknown),
-                mode: self.mode,
+                now: FileFacts {
+                    mode: self.mode,
+                    owner: self.owner,
+                    group: self.group,
+                    size: self.size,
+                    sha256: self.sha256,
+                },
+                was: self.was,
                 caller: self.uid.map(|_| caller),
             }),
             EventName::Lost => Event::Lost { count: self.count.unwrap_or_default() },

@@ -5,7 +5,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Caller, Diagnosis, Explanation, Pid, RawName, Uid, Workload};
+use crate::model::{Caller, Diagnosis, Explanation, Gid, Pid, RawName, Uid, Workload};
 
 pub const VERSION: u32 = 1;
 /// Stands for a uid or gid that a line lacks. To the kernel, too, it means "no id".
@@ -29,6 +29,7 @@ pub struct Record {
 pub struct StartedBy {
     pub uid: Option<Uid>,
     pub verb: Option<String>,
+    pub for_pod: Option<RawName>,
     pub exe: Option<RawName>,
     pub workload: Workload,
 }
@@ -62,6 +63,13 @@ impl Record {
 
     pub fn workload(&self) -> Option<&Workload> {
         self.caller().map(|it| &it.workload).or(self.started_by.as_ref().map(|it| &it.workload))
+    }
+
+    pub fn for_pod(&self) -> Option<&RawName> {
+        match &self.event {
+            Event::Exec(exec) => exec.for_pod.as_ref(),
+            _ => self.started_by.as_ref()?.for_pod.as_ref(),
+        }
     }
 
     pub fn set_started_by(&mut self, started_by: Option<StartedBy>) {
@@ -114,6 +122,8 @@ pub struct Exec {
     pub id: ExecId,
     pub path: RawName,
     pub verb: Option<String>,
+    /// `namespace/name` of the pod that a CNI call is for.
+    pub for_pod: Option<RawName>,
     #[serde(flatten)]
     pub caller: Caller,
     #[serde(flatten)]
@@ -139,11 +149,26 @@ pub struct Exit {
 pub struct Change {
     pub path: RawName,
     pub change: ChangeKind,
-    /// The mode on disk afterwards: `"0550"`.
-    pub mode: Option<String>,
+    /// All null after a removal.
+    #[serde(flatten)]
+    pub now: FileFacts,
+    /// `None` for a new file.
+    pub was: Option<FileFacts>,
     /// Known when the change came through the mount.
     #[serde(flatten)]
     pub caller: Option<Caller>,
+}
+
+/// A file or a directory as it is on disk. `None` is unknown, or does not apply to its type.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FileFacts {
+    /// In octal: `"0550"`.
+    pub mode: Option<String>,
+    pub owner: Option<Uid>,
+    pub group: Option<Gid>,
+    pub size: Option<u64>,
+    /// In hexadecimal.
+    pub sha256: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

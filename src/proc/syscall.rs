@@ -1,7 +1,8 @@
 //! Whether a waiting thread is inside execve, and what it asked for.
 //!
-//! Of the caller's memory, only the path and 16 bytes where the verb is are read. To find a
-//! variable, the start of each one before it is read too, as far as the wanted name is long.
+//! Of the caller's memory, only the path, 16 bytes where the verb is, and root's `CNI_ARGS` are
+//! read. To find a variable, the start of each one before it is read too, as far as the wanted name
+//! is long.
 
 use std::fs::File;
 use std::io;
@@ -21,6 +22,9 @@ const COMPAT_EXECS: Option<(libc::c_long, libc::c_long)> = if cfg!(target_arch =
 
 /// How far to look for a variable.
 const MAX_VARIABLES: u64 = 1024;
+
+/// A runtime's `CNI_ARGS` has two names, two ids and their keys, which is at most 500 bytes.
+const MAX_CNI_ARGS: usize = 2048;
 
 /// The contents of `/proc/PID/syscall`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +55,7 @@ pub struct ExecCall {
 pub enum VerbLocation {
     /// `argv[1]`.
     FirstArgument,
-    /// This variable. Nothing else of the environment may be read.
+    /// The value of this variable.
     Variable(&'static str),
     /// A call has none, and neither its arguments nor its environment may be read.
     None,
@@ -63,6 +67,7 @@ pub enum VerbLocation {
 pub struct ExecArgs {
     pub path: Option<RawName>,
     pub verb: Option<&'static str>,
+    pub for_pod: Option<RawName>,
 }
 
 impl Syscall {
@@ -119,17 +124,24 @@ impl ExecCall {
     /// This can block for ever: the memory may have to be paged in from a stalled filesystem.
     ///
     /// The verb is kept only if it is one of `verbs`. Any other may be a Secret.
+    /// `pod_variable` must be `None` unless the caller is root, since anyone can claim any pod.
     pub fn read_args(
         &self,
         thread: &Process,
         with_path: bool,
         source: VerbLocation,
         verbs: &[&'static str],
+        pod_variable: Option<&str>,
     ) -> ExecArgs {
         let Ok(memory) = thread.file("mem") else { return ExecArgs::default() };
         let path = with_path.then(|| read_string(&memory, self.path, libc::PATH_MAX as usize).ok());
         let path = path.flatten().map(|path| RawName::from_bytes(&path));
-        ExecArgs { path, verb: self.read_verb(&memory, source, verbs) }
+        let verb = self.read_verb(&memory, source, verbs);
+        let for_pod = verb.and(pod_variable).and_then(|name| {
+            let value = read_string(&memory, self.variable(&memory, name)?, MAX_CNI_ARGS);
+            pod_in_cni_args(&value.ok()?)
+        });
+        ExecArgs { path, verb, for_pod }
     }
 
     fn read_verb(
@@ -140,18 +152,21 @@ impl ExecCall {
     ) -> Option<&'static str> {
         let address = match source {
             VerbLocation::FirstArgument => self.strings(memory, self.argv).nth(1)?,
-            VerbLocation::Variable(name) => {
-                let wanted = format!("{name}=");
-                let mut start = vec![0; wanted.len()];
-                let entry = self.strings(memory, self.envp).find(|&entry| {
-                    memory.read_exact_at(&mut start, entry).is_ok() && start == wanted.as_bytes()
-                });
-                entry?.checked_add(wanted.len() as u64)?
-            }
+            VerbLocation::Variable(name) => self.variable(memory, name)?,
             VerbLocation::None => return None,
         };
         let text = read_string(memory, address, 16).ok()?;
         verbs.iter().copied().find(|verb| verb.as_bytes() == text)
+    }
+
+    /// The address of the variable's value.
+    fn variable(&self, memory: &File, name: &str) -> Option<u64> {
+        let wanted = format!("{name}=");
+        let mut start = vec![0; wanted.len()];
+        let entry = self.strings(memory, self.envp).find(|&entry| {
+            memory.read_exact_at(&mut start, entry).is_ok() && start == wanted.as_bytes()
+        });
+        entry?.checked_add(wanted.len() as u64)
     }
 
     /// The addresses in `argv` or `envp`.
@@ -168,6 +183,18 @@ impl ExecCall {
             address.ok().filter(|&address| address != 0)
         })
     }
+}
+
+/// `namespace/name`, from `KEY=VALUE;…`. Text that Kubernetes would not take for a name is dropped.
+pub fn pod_in_cni_args(args: &[u8]) -> Option<RawName> {
+    let name = |key: &[u8], limit: usize| {
+        let mut pairs = args.rsplit(|&byte| byte == b';');
+        let value = pairs.find_map(|pair| pair.strip_prefix(key))?;
+        let is_allowed = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+        ((1..=limit).contains(&value.len()) && value.iter().all(is_allowed)).then_some(value)
+    };
+    let names = [name(b"K8S_POD_NAMESPACE=", 63)?, name(b"K8S_POD_NAME=", 253)?];
+    Some(RawName::from_bytes(&names.join(&b'/')))
 }
 
 fn read_string(memory: &File, start: u64, limit: usize) -> io::Result<Vec<u8>> {

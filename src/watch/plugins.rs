@@ -19,7 +19,7 @@ use super::inventory::{Inventory, PluginVersion};
 use crate::exec::SourceView;
 use crate::fs::helper::HelperRequest;
 use crate::fs::{Filesystem, NodeId};
-use crate::log::record::{Change, ChangeKind, Event};
+use crate::log::record::{Change, ChangeKind, Event, FileFacts};
 use crate::model::{Caller, FileKind, Mode, RawName, Uid};
 use crate::policy::Policy;
 use crate::sys::dirents;
@@ -268,8 +268,13 @@ impl PluginWatcher {
                     .as_ref()
                     .map(|writer| writer.uid)
                     .filter(|&uid| uid != Uid::ROOT);
-                let change =
-                    Change { path: RawName::new(path), change, mode, caller: details.writer };
+                let change = Change {
+                    path: RawName::new(path),
+                    change,
+                    now: FileFacts { mode, ..FileFacts::default() },
+                    was: None,
+                    caller: details.writer,
+                };
                 self.fs.auditor.log().record(queue, Timestamp::now(), Event::Change(change));
             }
             if let Some(directory) = path.parent().filter(|_| now.is_some() && self.has_listener())

@@ -11,6 +11,7 @@ use crate::support::*;
 
 suite! {
     [Root] six_thousand_attempts_give_six_thousand_lines, the_caller_is_described, a_secret_stays_out,
+        a_cni_call_names_its_pod,
         a_container_is_recognised, without_memory_the_log_says_less, a_bound_directory_keeps_its_path,
         an_exec_by_descriptor_is_logged, a_warm_stat_makes_no_request, a_warm_exec_makes_few_requests,
         a_hard_link_is_logged_by_the_name_that_was_used;
@@ -84,6 +85,32 @@ fn the_caller_is_described() {
         "outcome": "started", "errno": null, "cause": "ok", "grant": "default", "detail": null, "remedy": null,
     });
     assert_eq!(line, expected);
+}
+
+fn a_cni_call_names_its_pod() {
+    put("source/bridge", 0o755, "#!/bin/sh\nexit 1");
+    let mount = Mount::beside(&["--kind", "cni"]);
+    let web = "K8S_POD_NAME=web-0;Token=hunter2;K8S_POD_NAMESPACE=shop";
+    let calls = [
+        (0, web, Some("shop/web-0")),
+        (0, "IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=db", Some("shop/db")),
+        (0, "K8S_POD_NAME=web-0", None),
+        (0, "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=hunter2/x", None),
+        (STRANGER, web, None),
+    ];
+    for (number, (uid, args, _)) in calls.into_iter().enumerate() {
+        let mut call = Command::new("mnt/bridge");
+        as_user(uid, || finish(call.env("CNI_COMMAND", "ADD").env("CNI_ARGS", args))).exits(1);
+        mount.wait_for(number + 1, "exit");
+    }
+    let pods: Vec<_> = mount.events("exec").iter().map(|line| line["for_pod"].clone()).collect();
+    assert_eq!(json!(pods), json!(calls.map(|(_, _, pod)| pod)));
+    assert!(!sh("cat exec.jsonl").contains("hunter2"));
+
+    // The exec and its exit.
+    let table = execfs(&["log", "--pod", "shop/web-*"]).exits(0).stdout;
+    assert_eq!(table.matches("for pod shop/web-0").count(), 2, "{table}");
+    assert_eq!(table.matches("bridge").count(), 2, "{table}");
 }
 
 fn a_secret_stays_out() {

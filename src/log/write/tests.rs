@@ -18,6 +18,7 @@ pub fn exec(uid: u32, path: &str, cause: Cause) -> Event {
         id: ExecId(fastrand::u64(..).to_string()),
         path: RawName::new(path),
         verb: None,
+        for_pod: None,
         caller: Caller::anonymous(Uid(uid), Gid(uid)),
         diagnosis: Diagnosis { outcome, cause, ..Diagnosis::unknown("detail", "remedy") },
     })
@@ -145,7 +146,8 @@ fn rotation_keeps_when_a_failure_began_and_what_changed_before() {
     let change = Change {
         path: RawName::new("a/b"),
         change: ChangeKind::Replaced,
-        mode: Some("0644".into()),
+        now: Default::default(),
+        was: None,
         caller: None,
     };
     let events = [

@@ -68,10 +68,11 @@ impl Inspector {
                 !request.is_open(),
                 protocol.verb_location,
                 protocol.verbs,
+                protocol.pod_variable.filter(|_| caller.who.uid == crate::model::Uid::ROOT),
             ),
             false => ExecArgs::default(),
         };
-        pending.update(|known| known.verb = args.verb);
+        pending.update(|known| (known.verb, known.for_pod) = (args.verb, args.for_pod.clone()));
         match (request, &args.path) {
             (ExecRequest::Open { view, file }, _) => self.inspect_opened(pending, view, file),
             (ExecRequest::Readlink | ExecRequest::LookupNotRunnable, None) => Ok(()),

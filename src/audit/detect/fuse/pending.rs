@@ -44,6 +44,7 @@ pub struct PartialAttempt {
     call: Option<ExecCall>,
     pub path: RawName,
     pub verb: Option<&'static str>,
+    pub for_pod: Option<RawName>,
     pub process: Option<(ExecProcess, CallProcess)>,
     has_reply: bool,
     note: Option<NoteId>,
@@ -152,6 +153,7 @@ impl PendingRequest {
             caller: self.caller.snapshot(),
             path: known.path.clone(),
             verb: known.verb.map(Into::into),
+            for_pod: known.for_pod.clone(),
             process: known.process.as_ref().map(|(process, _)| *process),
         }
     }

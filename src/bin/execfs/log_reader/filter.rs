@@ -64,8 +64,8 @@ impl Filter {
     }
 
     fn has_caller_and_path(&self, record: &Record) -> bool {
-        let pod = record.workload().and_then(|it| it.pod.as_ref());
-        self.has_caller(record.uid(), pod) && self.has_path(record)
+        let pods = [record.workload().and_then(|workload| workload.pod.as_ref()), record.for_pod()];
+        pods.into_iter().any(|pod| self.has_caller(record.uid(), pod)) && self.has_path(record)
     }
 
     pub fn has_caller(&self, uid: Option<Uid>, pod: Option<&RawName>) -> bool {

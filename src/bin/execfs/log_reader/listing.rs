@@ -42,7 +42,8 @@ impl Listing {
     }
 }
 
-/// The table also shows the verb, and the caller's program and its pod or unit.
+/// The table also shows the verb, the pod that a call is for, and the caller's program and its
+/// pod or unit.
 fn is_same_call(a: &Record, b: &Record) -> bool {
     let same_place = match (a.workload(), b.workload()) {
         (Some(a), Some(b)) => {
@@ -50,7 +51,11 @@ fn is_same_call(a: &Record, b: &Record) -> bool {
         }
         (a, b) => a == b,
     };
-    a.subject() == b.subject() && a.verb() == b.verb() && a.exe() == b.exe() && same_place
+    a.subject() == b.subject()
+        && a.verb() == b.verb()
+        && a.exe() == b.exe()
+        && a.for_pod() == b.for_pod()
+        && same_place
 }
 
 /// Ids, pids and durations may differ.
@@ -58,7 +63,7 @@ fn is_same_row(a: &Record, b: &Record) -> bool {
     match (&a.event, &b.event) {
         (Event::Exec(a), Event::Exec(b)) => a.diagnosis == b.diagnosis,
         (Event::Exit(_), _) => a.result() == b.result(),
-        (Event::Change(a), Event::Change(b)) => a.change == b.change && a.mode == b.mode,
+        (Event::Change(a), Event::Change(b)) => a.change == b.change && a.now == b.now,
         (Event::Start(one), Event::Start(other)) => {
             a.mount == b.mount && *one == Start { pid: one.pid, ..other.clone() }
         }

@@ -191,12 +191,13 @@ impl LogReader {
         match &record.event {
             Event::Exec(exec) if exec.diagnosis.outcome != Outcome::Failed => {
                 let verb = exec.verb.clone().filter(|verb| verb.len() <= MAX_VERB_BYTES);
-                let exe =
-                    exec.caller.exe.clone().filter(|it| it.as_bytes().len() <= MAX_NAME_BYTES);
+                let is_short = |name: &RawName| name.as_bytes().len() <= MAX_NAME_BYTES;
+                let exe = exec.caller.exe.clone().filter(is_short);
                 let workload =
                     Some(&exec.caller.workload).filter(|it| it.bytes() <= MAX_NAME_BYTES);
                 let workload = workload.cloned().unwrap_or_default();
-                let started_by = StartedBy { uid: record.uid(), verb, exe, workload };
+                let for_pod = exec.for_pod.clone().filter(is_short);
+                let started_by = StartedBy { uid: record.uid(), verb, for_pod, exe, workload };
                 self.running.put(self.hasher.hash_one(&exec.id), started_by);
             }
             Event::Exit(exit) if !exit.id.0.is_empty() => {

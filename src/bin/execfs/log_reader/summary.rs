@@ -108,7 +108,7 @@ impl SummaryBuilder {
             Event::Exit(exit) => self.add_call(record, &exit.path),
             Event::Change(it) => {
                 let change = Changed::Driver(it.change);
-                let last = LastChange { time, change, mode: it.mode.clone(), position };
+                let last = LastChange { time, change, mode: it.now.mode.clone(), position };
                 self.driver_changes.put(it.path.clone(), last);
             }
             Event::Reload { error: None, .. } => {

@@ -32,7 +32,7 @@ pub struct Selection {
     #[arg(long, value_parser = user, value_delimiter = ',')]
     user: Vec<Uid>,
 
-    /// Only callers in these pods: NAMESPACE/NAME or NAME, as a glob; may be repeated
+    /// Only calls from or for these pods: NAMESPACE/NAME or NAME, as a glob; may be repeated
     #[arg(long, value_name = "GLOB")]
     pod: Vec<glob::Pattern>,
 }

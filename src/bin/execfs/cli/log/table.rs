@@ -34,8 +34,9 @@ pub fn rows(out: &mut dyn Write, rows: Vec<FoldReport>) -> io::Result<()> {
         };
         let place = record.workload().and_then(Workload::describe);
         let place = place.map(|place| format!("; in {place}")).unwrap_or_default();
+        let for_pod = record.for_pod().map(|pod| format!("; for pod {pod}")).unwrap_or_default();
         let what = printable(&what);
-        writeln!(out, "{time}  {user:>6}  {program:23}  {event}  {what}{times}{place}")?;
+        writeln!(out, "{time}  {user:>6}  {program:23}  {event}  {what}{times}{for_pod}{place}")?;
         if let Some(failure) = record.event.failure().filter(|_| is_first) {
             let remedy = failure.remedy().map(|remedy| format!("remedy: {remedy}").into());
             let mut notes = failure.detail().into_iter().chain(remedy);
@@ -76,7 +77,7 @@ fn describe(record: &Record) -> (&'static str, String) {
             }
         }
         Event::Change(it) => {
-            ("change", format!("{} {}", it.path, words::change(it.change, &it.mode)))
+            ("change", format!("{} {}", it.path, words::change(it.change, &it.now.mode)))
         }
         Event::Lost { count } => ("LOST", format!("records that did not reach the log: {count}")),
         Event::Start(Start { version, grants, takeover, crashed, .. }) => {
