@@ -185,7 +185,7 @@ fn a_huge_or_stalled_log_does_not_hold_it_up() {
     disk.freeze();
     let report = execfs(&[&["doctor"], &arguments[..]].concat());
     disk.signal(Signal::CONT);
-    report.says("were not checked").says("does not answer");
+    report.says("not checked  the calls of").says("does not answer");
 }
 
 fn a_probe_needs_no_pid() {

@@ -32,7 +32,7 @@ fn an_empty_driver_directory() {
     let _manager = StandIn::manager("source");
     let [finding] = finds(&[], ["missing-file"]);
     mentions(&finding, "detail", "is empty");
-    mentions(&finding, "remedy", "No grant fixes this");
+    mentions(&finding, "remedy", "whatever installs it");
 
     put("source/nodeagent~uds/.uds", 0o555, SCRIPT);
     mentions(&finds(&[], ["missing-file"])[0], "detail", "has .uds and no driver");

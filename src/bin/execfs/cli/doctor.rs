@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::output::{self, Style, paint};
-use crate::doctor::{self, Checklist, DoctorOptions, Finding, Severity};
+use crate::doctor::{self, Check, Checklist, DoctorOptions, Finding, Severity};
 use crate::host::timeout;
 use crate::model::{Pid, Result};
 use crate::plugin::Kind;
@@ -25,7 +25,7 @@ Examples:
   execfs doctor /var/lib/kubelet/volumeplugins --json
   execfs doctor --probe
 
-Exit status: 0 healthy, warnings included, 1 a fault was found, 2 bad usage.")]
+Exit status: 0 no fault was found, though there may be warnings, 1 a fault was found, 2 bad usage.")]
 pub struct Args {
     /// The plugin directory, as the host names it [default: those that the consumers read]
     dir: Option<PathBuf>,
@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     })?;
     if args.json {
         output::json(
-            &json!({ "findings": list.findings.iter().map(to_json).collect::<Vec<_>>() }),
+            &json!({ "findings": list.findings.iter().map(to_json).collect::<Vec<_>>(), "checks": list.checks }),
         )?;
     } else {
         output::print(|out| write(out, &list))?;
@@ -76,6 +76,7 @@ fn to_json(finding: &Finding) -> Value {
     json!({
         "severity": finding.severity,
         "cause": finding.cause,
+        "kind": finding.kind,
         "path": finding.path,
         "consumer": finding.consumer,
         "detail": finding.detail,
@@ -115,6 +116,13 @@ fn write(out: &mut dyn Write, list: &Checklist) -> io::Result<()> {
         writeln!(out, "{}  {passed}", paint(Style::Good, "ok     "))?;
     }
     list.notes.iter().try_for_each(|note| writeln!(out, "note     {note}"))?;
+    writeln!(out)?;
+    for Check { checked, detail, .. } in &list.checks {
+        match checked {
+            true => writeln!(out, "checked      {detail}")?,
+            false => writeln!(out, "{}  {detail}", paint(Style::Warning, "not checked"))?,
+        }
+    }
 
     let count = |severity, noun: &str| match groups
         .iter()
@@ -124,5 +132,11 @@ fn write(out: &mut dyn Write, list: &Checklist) -> io::Result<()> {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     };
-    writeln!(out, "\n{}, {}", count(Severity::Fault, "fault"), count(Severity::Warning, "warning"))
+    let (faults, warnings) = (count(Severity::Fault, "fault"), count(Severity::Warning, "warning"));
+    match list.checks.iter().filter(|check| !check.checked).count() {
+        0 => writeln!(out, "\n{faults}, {warnings} in what was checked"),
+        skipped => {
+            writeln!(out, "\n{faults}, {warnings} in what was checked; {skipped} not checked")
+        }
+    }
 }

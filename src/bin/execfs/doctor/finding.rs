@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use crate::host::consumer::ConsumerId;
-use crate::model::{Cause, RawName};
-use crate::plugin::Defect;
+use crate::model::{Cause, RawName, Uid};
+use crate::plugin::{Defect, Kind};
 
 /// The worst sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -34,9 +34,12 @@ impl Remedy {
         self
     }
 
-    /// Says first that a grant will not help, since that is what an operator would try.
-    pub fn without_grant(advice: impl fmt::Display) -> Self {
-        Self::new(format!("No grant fixes this. {advice}"))
+    /// Says first that a grant will not help, if that is what an operator would try. Root needs none.
+    pub fn without_grant(consumer: &ConsumerId, advice: &str) -> Self {
+        match consumer.uid {
+            Uid::ROOT => Self::new(advice),
+            _ => Self::new(format!("No grant fixes this. {advice}")),
+        }
     }
 }
 
@@ -55,9 +58,12 @@ impl fmt::Display for Remedy {
 pub struct Finding {
     pub severity: Severity,
     pub cause: Cause,
-    /// The host's name for it, if it has one.
+    /// `None` for a finding about the host.
+    pub kind: Option<Kind>,
+    /// The file at fault, by the host's name for it. Never taken from a log or a plugin's output.
     pub path: Option<RawName>,
     pub consumer: Option<ConsumerId>,
+    /// The only field that may quote a log or a plugin.
     pub detail: String,
     pub remedy: Remedy,
 }
@@ -65,7 +71,15 @@ pub struct Finding {
 impl Finding {
     pub fn fault(cause: Cause, detail: impl Into<String>, remedy: Remedy) -> Self {
         let detail = detail.into();
-        Self { severity: Severity::Fault, cause, path: None, consumer: None, detail, remedy }
+        Self {
+            severity: Severity::Fault,
+            cause,
+            kind: None,
+            path: None,
+            consumer: None,
+            detail,
+            remedy,
+        }
     }
 
     pub fn warning(cause: Cause, detail: impl Into<String>, remedy: Remedy) -> Self {
@@ -91,9 +105,30 @@ impl From<Defect> for Finding {
         Self::fault(
             defect.cause,
             defect.detail,
-            Remedy::without_grant(defect.advice).with_commands(defect.command),
+            Remedy::new(defect.advice).with_commands(defect.command),
         )
     }
+}
+
+/// Something that doctor looked at, or could not. It quotes no log and no plugin.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Check {
+    pub subject: Subject,
+    pub checked: bool,
+    /// What was looked at and, if it was not, why.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subject {
+    /// Which processes run plugins.
+    Consumers,
+    Plugins,
+    /// The plugins' replies to a probe.
+    Replies,
+    ExecLog,
+    Mounts,
 }
 
 #[derive(Default)]
@@ -103,9 +138,19 @@ pub struct Checklist {
     /// The checks that found nothing wrong.
     pub passed: Vec<String>,
     pub notes: Vec<String>,
+    /// Those that were made come first.
+    pub checks: Vec<Check>,
 }
 
 impl Checklist {
+    pub(super) fn looked_at(&mut self, subject: Subject, what: impl Into<String>) {
+        self.checks.push(Check { subject, checked: true, detail: what.into() });
+    }
+
+    pub(super) fn did_not_look_at(&mut self, subject: Subject, what: &str, why: impl fmt::Display) {
+        self.checks.push(Check { subject, checked: false, detail: format!("{what}: {why}") });
+    }
+
     /// Adds `findings`, or `passed` if there are none.
     pub(super) fn check(&mut self, findings: impl IntoIterator<Item = Finding>, passed: String) {
         let before = self.findings.len();

@@ -9,7 +9,7 @@ mod finding;
 mod gather;
 mod snapshot;
 
-pub use finding::{Checklist, Finding, Severity};
+pub use finding::{Check, Checklist, Finding, Severity};
 pub use gather::DoctorOptions;
 
 pub fn run(options: &DoctorOptions) -> crate::model::Result<Checklist> {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::doctor::calls::{FailingCall, LoggedCalls, RetryStorm};
-use crate::doctor::finding::{Finding, Remedy};
+use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
 use crate::doctor::snapshot::{ConsumerFacts, Snapshot};
 use crate::log::record::printable;
 use crate::model::{Cause, word};
@@ -23,9 +23,13 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     findings
 }
 
-pub fn note(ConsumerFacts { consumer, calls, .. }: &ConsumerFacts) -> Option<String> {
-    let LoggedCalls::Unreadable { reason } = calls else { return None };
-    Some(format!("The calls of {} were not checked. The exec log: {reason}", consumer.label))
+pub fn record_check(ConsumerFacts { consumer, calls, .. }: &ConsumerFacts, list: &mut Checklist) {
+    let what = format!("the calls of {} in the exec log", consumer.label);
+    match calls {
+        LoggedCalls::NoLog => {}
+        LoggedCalls::Unreadable { reason } => list.did_not_look_at(Subject::ExecLog, &what, reason),
+        LoggedCalls::Read(_) => list.looked_at(Subject::ExecLog, what),
+    }
 }
 
 fn failing_calls(kind: Kind, facts: &ConsumerFacts, call: &FailingCall) -> Finding {
@@ -41,7 +45,7 @@ fn failing_calls(kind: Kind, facts: &ConsumerFacts, call: &FailingCall) -> Findi
     );
     match &call.cause {
         Some(cause) => {
-            let remedy = Remedy::without_grant(printable(&call.remedy));
+            let remedy = Remedy::new(printable(&call.remedy));
             Finding::fault(cause.clone(), detail, remedy)
         }
         None => {
@@ -70,10 +74,10 @@ fn see_the_reply(kind: Kind, facts: &ConsumerFacts, verb: Option<&str>) -> Remed
     let directory = word(facts.consumer.on_host(""));
     if verb.is_some() && verb == kind.protocol().probe_verb && facts.probe.is_none() {
         let pid = facts.consumer.label.pid.map(|pid| format!(" --pid {pid}")).unwrap_or_default();
-        return Remedy::without_grant("Call it, to see what it prints.")
+        return Remedy::new("Call it, to see what it prints.")
             .with_commands([format!("execfs doctor {directory}{pid} --probe")]);
     }
-    Remedy::without_grant("Watch the next call, to see what it prints.")
+    Remedy::new("Watch the next call, to see what it prints.")
         .with_commands([format!("execfs trace {directory}")])
 }
 

@@ -32,7 +32,7 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
         VolumeSource::Removed => vec![Finding::fault(
             Cause::RemovedDirectory,
             "The directory that it bound has since been removed, so it sees no plugin.",
-            Remedy::without_grant("Restart it.").with_commands(consumer.restart_command.clone()),
+            Remedy::new("Restart it.").with_commands(consumer.restart_command.clone()),
         )],
         // A whole node may be a container, with plugins of its own.
         VolumeSource::ContainerOnly if consumer.configuration.is_some() => {
@@ -53,13 +53,12 @@ pub fn noexec(snapshot: &Snapshot, consumer: &Consumer) -> Option<Finding> {
     let source =
         consumer.backing.host_directory().and_then(|it| snapshot.host.table.mount_beneath(it));
     let remedy = match source.filter(|mount| mount.noexec) {
-        Some(mount) if own.noexec || own.is_execfs() => {
-            Remedy::without_grant("Remount it, in /etc/fstab too, and restart the consumer.")
-                .with_commands([format!("mount -o remount,exec {}", word(&mount.point))])
-        }
-        _ if own.noexec => {
-            Remedy::without_grant("Only the consumer's own mount is noexec. Make it again.")
-        }
+        Some(mount) if own.noexec || own.is_execfs() => Remedy::without_grant(
+            &consumer.label,
+            "Remount it, in /etc/fstab too, and restart the consumer.",
+        )
+        .with_commands([format!("mount -o remount,exec {}", word(&mount.point))]),
+        _ if own.noexec => Remedy::new("Only the consumer's own mount is noexec. Make it again."),
         _ => return None,
     };
     let detail = "The plugin directory is on a filesystem that is mounted noexec.";
@@ -78,7 +77,7 @@ fn no_host_path(snapshot: &Snapshot, consumer: &Consumer) -> Finding {
         Some("RKE2") => "RKE2's setting for that is kube-controller-manager-extra-mount.",
         _ => "A static pod's manifest is in /etc/kubernetes/manifests.",
     };
-    let remedy = Remedy::without_grant(format!(
+    let remedy = Remedy::new(format!(
         "Give its pod a hostPath volume for {host}, mounted at {own}. {place}"
     ));
     let detail = format!("Its {own} is not a directory of the host, so it sees no driver there.");
@@ -125,7 +124,7 @@ fn missing_or_read_only(snapshot: &Snapshot, facts: &ConsumerFacts) -> Option<Fi
     };
     let state = if is_missing { "cannot be made" } else { "takes no new driver" };
     let detail = format!("The plugin directory {state}: {} is read-only.", word(&mount.point));
-    let remedy = Remedy::without_grant(format!(
+    let remedy = Remedy::new(format!(
         "Set {} to a writable directory such as {}, and point the installers at it.",
         snapshot.kind.protocol().directory_options,
         plugin::facts(snapshot.kind).writable_directory
@@ -135,7 +134,7 @@ fn missing_or_read_only(snapshot: &Snapshot, facts: &ConsumerFacts) -> Option<Fi
 }
 
 fn missing(directory: &Path) -> Finding {
-    let remedy = Remedy::without_grant("Make it, and then install the plugins in it.")
+    let remedy = Remedy::new("Make it, and then install the plugins in it.")
         .with_commands([format!("mkdir -p {}", word(directory))]);
     Finding::fault(Cause::MissingDirectory, "The plugin directory does not exist.", remedy)
 }

@@ -48,7 +48,7 @@ fn hung(
     if consumer.is_some() && plugin::facts(snapshot.kind).retried_verb == Some(verb) {
         detail += " Until it ends, the consumer can use no other plugin either.";
     }
-    let remedy = Remedy::without_grant(
+    let remedy = Remedy::new(
         "Find out what it waits for, correct that, and kill it and its children. `execfs trace` \
          shows what the next call prints.",
     );

@@ -50,7 +50,7 @@ fn split(kubelet: &Consumer, other: &Path, own: &Path) -> Finding {
     let advice = format!(
         "Change the controller manager's hostPath, or its --flex-volume-plugin-dir, to {other}."
     );
-    Finding::fault(Cause::SplitDirectories, detail, Remedy::without_grant(advice))
+    Finding::fault(Cause::SplitDirectories, detail, Remedy::new(advice))
 }
 
 fn wrong_directory(kind: Kind, plugin: &RawName, other: &Path, own: &Path) -> Finding {
@@ -59,5 +59,5 @@ fn wrong_directory(kind: Kind, plugin: &RawName, other: &Path, own: &Path) -> Fi
     let options = kind.protocol().directory_options;
     let advice =
         format!("Change the hostPath of its installer to {own}, or set {options} to {other}.");
-    Finding::fault(Cause::WrongDirectory, detail, Remedy::without_grant(advice))
+    Finding::fault(Cause::WrongDirectory, detail, Remedy::new(advice))
 }

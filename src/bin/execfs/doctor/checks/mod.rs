@@ -17,7 +17,7 @@ mod writable;
 
 use std::collections::BTreeSet;
 
-use super::finding::{Checklist, Finding, Remedy};
+use super::finding::{Checklist, Finding, Remedy, Subject};
 use super::snapshot::{ConsumerFacts, DirectoryScan, Snapshot};
 use crate::host::consumer::{Consumer, ConsumerId};
 use crate::model::{Cause, RawName};
@@ -26,11 +26,19 @@ use crate::plugin::{self, Kind};
 pub fn run(snapshots: &[Snapshot]) -> Checklist {
     let mut list = Checklist::default();
     let Some(first) = snapshots.first() else {
+        list.did_not_look_at(Subject::Plugins, "the plugins", "their kind is not known");
         return Checklist { findings: vec![unknown_kind()], ..list };
     };
     list.notes.extend(platform_note(first));
-    list.findings.extend(snapshots.iter().all(|it| it.checked.is_empty()).then(no_consumer));
-    snapshots.iter().for_each(|snapshot| check_kind(snapshot, &mut list));
+    if snapshots.iter().all(|snapshot| snapshot.checked.is_empty()) {
+        list.findings.push(no_consumer());
+        list.did_not_look_at(Subject::Consumers, "any plugin", "no consumer was found");
+    }
+    for snapshot in snapshots {
+        let before = list.findings.len();
+        check_kind(snapshot, &mut list);
+        list.findings.iter_mut().skip(before).for_each(|new| new.kind = Some(snapshot.kind));
+    }
     let checked = || snapshots.iter().flat_map(|it| &it.checked);
     let is_execfs_needed = snapshots.iter().any(|it| !it.host.mounts.is_empty())
         || checked().any(|it| plugins::missing_grants(&it.scan).next().is_some());
@@ -45,7 +53,10 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
     list.findings.retain(|it| it.cause != Cause::StrayFile || !it.path.iter().any(is_run_by_name));
     list.findings
         .sort_by_key(|it| (it.severity, it.cause.clone(), it.path.clone(), it.consumer.is_some()));
-    list.findings.dedup();
+    // A kubelet is a consumer of two kinds.
+    list.findings.dedup_by(|later, first| Finding { kind: first.kind, ..later.clone() } == *first);
+    list.checks.sort_by_key(|check| (!check.checked, check.clone()));
+    list.checks.dedup();
     list.passed.dedup();
     list.notes.dedup();
     list
@@ -85,11 +96,12 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
     list.findings.extend(
         findings.into_iter().map(|it| node_only::reconsider(snapshot, facts, it).of(label)),
     );
-    list.notes.extend(calls::note(facts));
+    calls::record_check(facts, list);
+    record_scan(snapshot.kind, facts, list);
 
     let mut can = "can run".to_owned();
     if let Some(probe) = probe {
-        list.notes.extend(plugins::probe_note(label, probe));
+        plugins::record_probe(label, probe, list);
         if !probe.is_withheld {
             can = format!("gets a good reply to `{}` from", probe.verb);
         }
@@ -109,6 +121,18 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
             "No {} is installed for {label}",
             plugin::facts(snapshot.kind).plugin_noun
         ));
+    }
+}
+
+fn record_scan(kind: Kind, facts: &ConsumerFacts, list: &mut Checklist) {
+    let what = format!(
+        "whether {} can start each {}",
+        facts.consumer.label,
+        plugin::facts(kind).plugin_noun
+    );
+    match facts.scan {
+        DirectoryScan::Listed { .. } => list.looked_at(Subject::Plugins, what),
+        _ => list.did_not_look_at(Subject::Plugins, &what, "the directory cannot be read"),
     }
 }
 
@@ -149,7 +173,7 @@ fn no_consumer() -> Finding {
         Cause::NoConsumer,
         "No consumer of plugins is running, and no well-known directory is in use, so no plugin \
          was checked.",
-        Remedy::new("Run this on the node itself, or name a directory: `execfs doctor DIR`."),
+        Remedy::new("Run this on the node itself, or give doctor the path of a plugin directory."),
     )
 }
 

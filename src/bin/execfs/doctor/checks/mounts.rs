@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{remedies, takeover, writable};
-use crate::doctor::finding::{Checklist, Finding, Remedy};
+use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
 use crate::doctor::snapshot::{DeadBind, MountFacts, Snapshot};
 use crate::host::blindness::Blindness;
 use crate::host::consumer::Consumer;
@@ -18,6 +18,7 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
     if mount.is_uninstalled() {
         return list.notes.push(format!("The mount at {point} is gone: {}", mount.impact()));
     }
+    list.looked_at(Subject::Mounts, format!("the execfs mount at {point}"));
     list.check(unhealthy_mount(mount), format!("The mount at {point} is serving"));
     let Some(facts) = snapshot.serving.get(&mount.mountpoint) else { return };
     if let Some(record) = mount.record.as_ref().filter(|it| it.kind != snapshot.kind) {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::{directory, remedies};
-use crate::doctor::finding::{Finding, Remedy};
+use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
 use crate::doctor::snapshot::{
     ConsumerFacts, DirectoryScan, FailureClass, PredictedFailure, ProbeFacts, Snapshot,
 };
@@ -87,16 +87,21 @@ fn if_needed(consumer: &Consumer, plugin: &RawName, mut finding: Finding) -> Fin
     finding.warning_if(true)
 }
 
-pub fn probe_note(consumer: &ConsumerId, probe: &ProbeFacts) -> Option<String> {
+pub fn record_probe(consumer: &ConsumerId, probe: &ProbeFacts, list: &mut Checklist) {
     let skipped = probe.skipped_confinement.join(" and ");
-    let pid = consumer.pid.filter(|_| !skipped.is_empty())?;
-    Some(match probe.is_withheld {
-        true => format!(
-            "{consumer} was not probed, since its plugins would run without its {skipped}. If you \
-             trust it, add --pid {pid}"
-        ),
-        false => format!("The probe ran without the consumer's {skipped}"),
-    })
+    let what = format!("the replies to `{}` for {consumer}", probe.verb);
+    match consumer.pid.filter(|_| !skipped.is_empty()) {
+        Some(pid) if probe.is_withheld => {
+            let why = format!(
+                "it was not probed, since its plugins would run without its {skipped}. If you \
+                 trust it, add --pid {pid}"
+            );
+            return list.did_not_look_at(Subject::Replies, &what, why);
+        }
+        Some(_) => list.notes.push(format!("The probe ran without the consumer's {skipped}")),
+        None => {}
+    }
+    list.looked_at(Subject::Replies, what);
 }
 
 /// For each refusal that a grant would fix, the path to grant. `None` is every plugin.
@@ -110,22 +115,22 @@ pub fn missing_grants(scan: &DirectoryScan) -> impl Iterator<Item = Option<&RawN
 }
 
 fn remedy(facts: &ConsumerFacts, failure: &PredictedFailure, grant: &Remedy) -> Remedy {
-    let path = failure.path.shell();
+    let (consumer, path) = (&facts.consumer.label, failure.path.shell());
     match (&failure.class, failure.is_in_plugin_directory) {
         (FailureClass::NotExecutable, true) => {
-            Remedy::without_grant("Give it an execute bit, in its installer too.")
+            Remedy::without_grant(consumer, "Give it an execute bit, in its installer too.")
                 .with_commands([format!("chmod +x {path}")])
         }
         (FailureClass::Refused { .. }, false) => Remedy::new(format!(
             "That is outside the plugin directory, where no grant applies. Allow it in the \
              consumer's root: `setfacl -m u:{}:rx {path}`.",
-            facts.consumer.label.uid
+            consumer.uid
         )),
         (FailureClass::Refused { can_be_granted: true, .. }, true) => grant.clone(),
         (FailureClass::Other, _)
             if !matches!(failure.cause, Cause::Unknown | Cause::WrongWorkload) =>
         {
-            Remedy::without_grant(&failure.remedy)
+            Remedy::without_grant(consumer, &failure.remedy)
         }
         // Each other remedy says by itself what a grant can do.
         _ => Remedy::new(&failure.remedy),
@@ -135,7 +140,7 @@ fn remedy(facts: &ConsumerFacts, failure: &PredictedFailure, grant: &Remedy) -> 
 fn timed_out() -> Finding {
     let detail = "A mount on the way to its plugins does not answer, so it would wait too.";
     let advice = "Find the network or FUSE mount that is stalled, and restart its server.";
-    Finding::fault(Cause::StalledMount, detail, Remedy::without_grant(advice))
+    Finding::fault(Cause::StalledMount, detail, Remedy::new(advice))
 }
 
 fn unreadable(errno: i32) -> Finding {

@@ -11,7 +11,7 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Option<Finding> {
     let holders = snapshot.running.iter().filter(|it| it.hold(mount) == Some(BindState::Attached));
     let mut restarts: Vec<_> = holders.flat_map(|it| it.restart_command.clone()).collect();
     restarts.dedup();
-    let remedy = Remedy::without_grant("Make a new mount, and restart what holds the old one.")
+    let remedy = Remedy::new("Make a new mount, and restart what holds the old one.")
         .with_commands(stale.commands(mount))
         .with_commands(restarts);
     Some(Finding::fault(Cause::StaleSource, format!("{stale}."), remedy).at(&mount.mountpoint))
