@@ -12,13 +12,13 @@ use super::registry::{self, MountRecord};
 use super::shared::{Daemon, Wakeup};
 use super::state::SavedState;
 use super::{control, server, takeover_check};
-use crate::audit::Auditor;
 use crate::config::{Config, Flags};
 use crate::fs::helper::HelperConfig;
 use crate::fs::{Filesystem, InitializedSession, Tables};
 use crate::log::record::{Event, Start};
 use crate::log::write::Log;
 use crate::model::{Pid, RawName};
+use crate::pipeline::Pipeline;
 use crate::policy::Policy;
 use crate::sys::fuse::Connection;
 use crate::sys::systemd;
@@ -52,11 +52,11 @@ impl Components {
         let policy = Policy::new(config.grants.clone());
         let tables =
             Tables::open(&run_dir, kind == StartKind::Takeover, record.device, source, policy)?;
-        let auditor = Auditor::start(log, tables.tree(), config.kind, config.caller_memory)?;
+        let pipeline = Pipeline::start(log, tables.tree(), config.kind, config.caller_memory)?;
         let fs = Arc::new(Filesystem::new(
             tables,
             Arc::clone(&connection),
-            auditor,
+            pipeline,
             config.kind,
             config.passthrough,
             config.read_only,

@@ -68,7 +68,7 @@ pub fn start(
             &request,
             StartKind::NewMount,
         )?;
-        components.fs.auditor.resume(&connection, Vec::new());
+        components.fs.pipeline.resume(&connection, Vec::new());
         let init = InitExchange { request, reply: components.session.init_reply.clone() };
         connection.write(&init.reply)?;
         let state = SavedState {

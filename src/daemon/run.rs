@@ -66,7 +66,7 @@ pub fn run(flags: Flags, create: bool) -> Result<(MountRecord, StopReason)> {
 impl Daemon {
     fn serve(self: &Arc<Self>, wakeups: &mpsc::Receiver<Wakeup>) -> StopReason {
         // Writes the `start` line now, in case of an early crash. Callers are served meanwhile.
-        self.fs.auditor.log().flush(START_FLUSH_TIMEOUT);
+        self.fs.pipeline.log.flush(START_FLUSH_TIMEOUT);
         systemd::notify(&[
             NotifyState::Ready,
             NotifyState::Status(&format!("serving {}", RawName::new(&self.record.mountpoint))),
@@ -105,10 +105,13 @@ impl Daemon {
             self.fs.helper.end_name_events();
         }
         let deadline = Instant::now() + STOP_TIMEOUT;
-        let is_drained = self.session.drain(deadline, || self.fs.auditor.drain(deadline));
-        let running = self.fs.auditor.take_running();
+        let is_drained = self.session.drain(deadline, || {
+            self.fs.pipeline.drain();
+            true
+        });
+        let running = self.fs.pipeline.take_running();
         self.log(Event::Stop { reason });
-        let log = self.fs.auditor.log();
+        let log = &self.fs.pipeline.log;
         if hands_over {
             log.flush(HANDOVER_FLUSH_TIMEOUT);
             return takeover::save_for_restart(self, running, is_drained);

@@ -70,12 +70,12 @@ impl Daemon {
             features: Features {
                 passthrough: self.fs.uses_passthrough(),
                 resend: self.fs.kernel().resend,
-                exit_status: self.fs.auditor.reports_exits(),
-                start_check: self.fs.auditor.confirms_starts(),
+                exit_status: self.fs.pipeline.processes.reports_exits(),
+                start_check: self.fs.pipeline.processes.confirms_starts(),
                 watching: self.fs.is_watching(),
             },
-            counters: self.fs.auditor.log().counters(),
-            running: self.fs.auditor.running(),
+            counters: self.fs.pipeline.log.counters(),
+            running: self.fs.pipeline.running(),
         }
     }
 }

@@ -35,6 +35,6 @@ pub enum Wakeup {
 
 impl Daemon {
     pub fn log(&self, event: Event) {
-        self.fs.auditor.log().record(None, Timestamp::now(), event);
+        self.fs.pipeline.log.record(None, Timestamp::now(), event);
     }
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::registry;
-use crate::audit::Running;
+use crate::audit::call::SavedCall;
 use crate::config::Config;
 use crate::model::Device;
 use crate::sys::atomic_write;
@@ -34,7 +34,7 @@ pub struct SavedState {
     /// The daemon stopped cleanly, with every request answered.
     pub is_clean: bool,
     /// Each has a pidfd in systemd's store, named by its index here.
-    pub running: Vec<Running>,
+    pub running: Vec<SavedCall>,
     /// The last change could not be written.
     #[serde(skip)]
     pub is_unsaved: bool,

@@ -16,7 +16,7 @@ use super::registry::{self, MountRecord};
 use super::shared::{Daemon, Wakeup};
 use super::state::SavedState;
 use super::{preflight, reload};
-use crate::audit::Running;
+use crate::audit::call::SavedCall;
 use crate::config::{self, Config, Flags, Loaded};
 use crate::exec::SourceView;
 use crate::fs::{NodeId, STORED_NODE};
@@ -96,7 +96,7 @@ pub fn discard_backlog() {
 }
 
 /// Saves the rest, which a crash loses: files that were just replaced, and running plugins' pidfds.
-pub fn save_for_restart(daemon: &Daemon, running: Vec<(Running, OwnedFd)>, is_clean: bool) {
+pub fn save_for_restart(daemon: &Daemon, running: Vec<(SavedCall, OwnedFd)>, is_clean: bool) {
     for (node, fd) in daemon.fs.tree.nodes.unlinked_fds() {
         _ = systemd::store(&format!("{STORED_NODE}{}", node.0), fd.as_fd(), Keep::Always);
     }
@@ -208,7 +208,7 @@ fn take_over(
             handed_over.push((running.clone(), fd));
         }
     }
-    components.fs.auditor.resume(connection, handed_over);
+    components.fs.pipeline.resume(connection, handed_over);
     components.fs.adopt_files(files);
     let crashed = !saved.is_clean;
     if crashed {

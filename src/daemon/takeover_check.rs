@@ -47,7 +47,7 @@ impl Daemon {
         }
         let saved = self.save_unsaved();
         if !self.are_fds_stored() {
-            takeover::store_backlog(self.fs.auditor.log());
+            takeover::store_backlog(&self.fs.pipeline.log);
             takeover::store_fds(self);
             if !wait_until(STORE_TIMEOUT, || self.are_fds_stored()) {
                 return Some(not_stored());

@@ -1,4 +1,4 @@
-//! The requests that execve(2) can cause: LOOKUP, GETATTR, GETXATTR, READLINK and OPEN. The auditor
+//! The requests that execve(2) can cause: LOOKUP, GETATTR, GETXATTR, READLINK and OPEN. The pipeline
 //! sends their replies, because the caller can be inspected only while it waits for one.
 
 use std::ffi::OsStr;
@@ -21,6 +21,9 @@ use crate::model::acl::ACCESS_XATTR;
 use crate::proc::CallerProc;
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// How long an exec waits for the RELEASE of a writer that has just closed the file.
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Sends the result of one request to the kernel, from any thread.
 pub trait SendReply<T>: FnOnce(Result<T>) + Send + 'static {}
@@ -140,10 +143,13 @@ impl Filesystem {
         let path = self.hard_links.path_for(who, &attrs);
         match opened {
             Ok((opened, file)) => {
-                let this = Arc::clone(self);
-                let reply = move |timeout| this.reply_to_exec(node, opened, reply, timeout);
-                let request = ExecRequest::Open { view: attrs.view, file };
-                self.auditor.fuse.observe(caller, path, request, reply);
+                let fs = Arc::clone(self);
+                let wait_for_writer =
+                    Box::new(move || _ = fs.handles.writer(node, RELEASE_TIMEOUT));
+                let request = ExecRequest::Open { view: attrs.view, file, wait_for_writer };
+                let fs = Arc::clone(self);
+                let reply = Box::new(move || fs.reply_to_exec(node, opened, reply));
+                self.pipeline.notice(caller, path, request, reply);
             }
             Err(error) => {
                 let errno = if error == ExecError::Busy { Errno::ETXTBSY } else { Errno::EACCES };
@@ -157,9 +163,8 @@ impl Filesystem {
         node: NodeId,
         opened: OpenedFile,
         reply: impl SendReply<OpenedFile>,
-        timeout: Duration,
     ) -> Result<(), ExecError> {
-        let writer = self.handles.writer(node, timeout);
+        let writer = self.handles.writer(node, Duration::ZERO);
         // The kernel refuses a file that is being written. Where that is certain we do it first,
         // so that the writer cannot leave in between and make the log wrong.
         if writer == Some(CloseState::Open) {
@@ -179,9 +184,10 @@ impl Filesystem {
         reply: impl SendReply<T>,
         result: Result<T>,
     ) {
-        self.auditor.fuse.observe(CallerProc::new(who), path, request, move |_| {
+        let reply = Box::new(move || {
             reply(result);
             Ok(())
         });
+        self.pipeline.notice(CallerProc::new(who), path, request, reply);
     }
 }

@@ -43,8 +43,8 @@ use request_counter::RequestCounter;
 pub use stored_files::STORED_NODE;
 pub use tree::Tree;
 
-use crate::audit::Auditor;
 use crate::model::Device;
+use crate::pipeline::Pipeline;
 use crate::plugin::{Kind, Protocol};
 use crate::policy::Policy;
 use crate::sys::fuse::Connection;
@@ -58,7 +58,7 @@ pub struct KernelFeatures {
 
 pub struct Filesystem {
     pub tree: Arc<Tree>,
-    pub auditor: Auditor,
+    pub pipeline: Arc<Pipeline>,
     pub requests: RequestCounter,
     pub helper: Arc<Helper>,
     /// Decides which paths are plugins.
@@ -114,7 +114,7 @@ impl Filesystem {
     pub fn new(
         tables: Tables,
         connection: Arc<Connection>,
-        auditor: Auditor,
+        pipeline: Arc<Pipeline>,
         kind: Kind,
         passthrough: bool,
         is_read_only: bool,
@@ -123,7 +123,7 @@ impl Filesystem {
         Ok(Self {
             cache: KernelCache::new(tables.tree(), Arc::clone(&connection), Arc::clone(&helper)),
             tree: tables.tree,
-            auditor,
+            pipeline,
             requests: tables.requests,
             helper,
             connection,

@@ -17,5 +17,5 @@ pub use error::{Context, Error, Result, reason};
 pub use ids::{Device, Gid, Pid, Uid};
 pub use inode::{FileKind, InodePerms};
 pub use mode::{Mode, Perms};
-pub use quota::{Permit, Quota};
+pub use quota::{Owner, Permit, Quota, Shares};
 pub use raw_name::{RawName, word};

@@ -13,7 +13,6 @@ use crate::model::{Caller, Capabilities, Credentials, RawName, Requester, Worklo
 
 pub struct CallerProc {
     pub who: Requester,
-    thread: OnceLock<io::Result<Process>>,
     identity: OnceLock<Option<Identity>>,
     cgroup: OnceLock<Option<Vec<u8>>>,
     workload: OnceLock<Workload>,
@@ -25,7 +24,6 @@ impl CallerProc {
     pub fn new(who: Requester) -> Self {
         Self {
             who,
-            thread: OnceLock::new(),
             identity: OnceLock::new(),
             cgroup: OnceLock::new(),
             workload: OnceLock::new(),
@@ -34,13 +32,9 @@ impl CallerProc {
         }
     }
 
-    pub fn thread(&self) -> io::Result<&Process> {
+    pub fn thread(&self) -> io::Result<Process> {
         let outside = || io::Error::other("it is outside the daemon's PID namespace");
-        let open = || self.who.thread.ok_or_else(outside).and_then(Process::open);
-        let copy = |error: &io::Error| {
-            error.raw_os_error().map_or_else(outside, io::Error::from_raw_os_error)
-        };
-        self.thread.get_or_init(open).as_ref().map_err(copy)
+        self.who.thread.map(Process::waiting).ok_or_else(outside)
     }
 
     pub fn identity(&self) -> Option<&Identity> {

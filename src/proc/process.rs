@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 
-use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
 
 use super::cgroup::Container;
@@ -16,7 +17,8 @@ use crate::sys::{file, status_words};
 /// One process or thread. Once it is gone every read fails, even if its id is used again.
 pub struct Process {
     pub id: Pid,
-    dir: OwnedFd,
+    /// `None` for a thread that cannot go while it is read.
+    dir: Option<OwnedFd>,
 }
 
 /// The part of `/proc/PID/status` that says who a thread is.
@@ -43,7 +45,21 @@ impl Identity {
 
 impl Process {
     pub fn open(id: Pid) -> io::Result<Self> {
-        Ok(Self { id, dir: file::open_path(format!("/proc/{id}").as_ref())? })
+        Ok(Self { id, dir: Some(file::open_path(format!("/proc/{id}").as_ref())?) })
+    }
+
+    /// A thread that sleeps in a FUSE request which we have read. Not even SIGKILL ends it before
+    /// the reply, so until then its id is enough to name it.
+    pub fn waiting(id: Pid) -> Self {
+        Self { id, dir: None }
+    }
+
+    /// The file `name` of this process, as a directory and a path for openat(2).
+    fn locate(&self, name: &str) -> (BorrowedFd<'_>, PathBuf) {
+        match &self.dir {
+            Some(dir) => (dir.as_fd(), name.into()),
+            None => (AT_FDCWD, format!("/proc/{}/{name}", self.id).into()),
+        }
     }
 
     /// Every process that can be seen.
@@ -53,7 +69,8 @@ impl Process {
     }
 
     pub fn file(&self, name: &str) -> io::Result<File> {
-        Ok(openat(&self.dir, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
+        let (dir, path) = self.locate(name);
+        Ok(openat(dir, &path, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
     }
 
     pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
@@ -70,11 +87,13 @@ impl Process {
 
     /// An `O_PATH` descriptor for what a link such as `root`, `cwd` or `fd/3` leads to.
     pub fn follow(&self, link: &str) -> io::Result<OwnedFd> {
-        Ok(openat(&self.dir, link, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?)
+        let (dir, path) = self.locate(link);
+        Ok(openat(dir, &path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?)
     }
 
     pub fn read_link(&self, link: &str) -> io::Result<RawName> {
-        Ok(RawName::new(readlinkat(&self.dir, link)?))
+        let (dir, path) = self.locate(link);
+        Ok(RawName::new(readlinkat(dir, &path)?))
     }
 
     pub fn identity(&self) -> io::Result<Identity> {

@@ -21,7 +21,7 @@ const COMPAT_EXECS: Option<(libc::c_long, libc::c_long)> = if cfg!(target_arch =
 };
 
 /// How far to look for a variable.
-const MAX_VARIABLES: u64 = 1024;
+const MAX_VARIABLES: usize = 1024;
 
 /// A runtime's `CNI_ARGS` has two names, two ids and their keys, which is at most 500 bytes.
 const MAX_CNI_ARGS: usize = 2048;
@@ -171,17 +171,17 @@ impl ExecCall {
 
     /// The addresses in `argv` or `envp`.
     fn strings(&self, memory: &File, array: u64) -> impl Iterator<Item = u64> {
-        (0..MAX_VARIABLES).map_while(move |index| {
-            let at = array.checked_add(index * self.pointer_size as u64)?;
-            let (mut narrow, mut wide) = ([0; 4], [0; 8]);
-            let address = match self.pointer_size {
-                4 => memory
-                    .read_exact_at(&mut narrow, at)
-                    .map(|()| u32::from_ne_bytes(narrow).into()),
-                _ => memory.read_exact_at(&mut wide, at).map(|()| u64::from_ne_bytes(wide)),
+        let size = self.pointer_size;
+        let mut bytes = bytes_from(memory, array, u64::MAX);
+        let next_address = move || {
+            let pointer = Vec::from_iter(bytes.by_ref().take(size));
+            let address = match size {
+                4 => u32::from_ne_bytes(pointer.try_into().ok()?).into(),
+                _ => u64::from_ne_bytes(pointer.try_into().ok()?),
             };
-            address.ok().filter(|&address| address != 0)
-        })
+            (address != 0).then_some(address)
+        };
+        std::iter::from_fn(next_address).take(MAX_VARIABLES)
     }
 }
 
@@ -197,19 +197,28 @@ pub fn pod_in_cni_args(args: &[u8]) -> Option<RawName> {
     Some(RawName::from_bytes(&names.join(&b'/')))
 }
 
+/// At most `limit` bytes of memory from `start` on, read in blocks as they are wanted. A block is
+/// aligned, so it never touches a page that the wanted bytes do not reach into.
+fn bytes_from(memory: &File, mut start: u64, limit: u64) -> impl Iterator<Item = u8> {
+    const BLOCK: u64 = 256;
+    let end = start.saturating_add(limit);
+    let next_block = move || {
+        let mut block = vec![0; (BLOCK - start % BLOCK).min(end - start) as usize];
+        memory.read_exact_at(&mut block, start).ok()?;
+        start += block.len() as u64;
+        (!block.is_empty()).then_some(block)
+    };
+    std::iter::from_fn(next_block).flatten()
+}
+
+/// Fails unless the string ends within `limit` bytes.
 fn read_string(memory: &File, start: u64, limit: usize) -> io::Result<Vec<u8>> {
-    const STEP: u64 = 256;
     let mut string = Vec::new();
-    while string.len() < limit {
-        // Aligned steps never touch a page that the string does not reach into.
-        let address = start.wrapping_add(string.len() as u64);
-        let mut chunk = [0; STEP as usize];
-        let chunk = &mut chunk[..((STEP - address % STEP) as usize).min(limit - string.len())];
-        memory.read_exact_at(chunk, address)?;
-        string.extend(chunk.iter().take_while(|&&byte| byte != 0));
-        if chunk.contains(&0) {
+    for byte in bytes_from(memory, start, limit as u64) {
+        if byte == 0 {
             return Ok(string);
         }
+        string.push(byte);
     }
     Err(io::ErrorKind::InvalidData.into())
 }

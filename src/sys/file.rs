@@ -137,6 +137,14 @@ pub fn open_path_beneath(dir: impl AsFd, path: impl AsRef<Path>) -> Result<Owned
     nix::fcntl::openat2(dir, if path.as_os_str().is_empty() { Path::new(".") } else { path }, how)
 }
 
+/// Whether the kernel's caches alone show that `path` exists, for a process whose root is `root`.
+/// No filesystem is asked. Always false before Linux 5.12.
+pub fn is_cached_in_root(root: impl AsFd, path: &Path) -> bool {
+    use rustix::fs::{Mode, OFlags, ResolveFlags};
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::CACHED;
+    rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve).is_ok()
+}
+
 /// Opens the inode behind `fd` for I/O. The caller has checked that it is a file or a directory.
 pub fn reopen(fd: impl AsFd, flags: OFlag) -> Result<File> {
     nix::fcntl::open(&magic_link(&fd), flags | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())

@@ -15,27 +15,20 @@ use crate::model::Pid;
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ProcessId {
     pub pid: Pid,
-    /// Of its pidfds. Before Linux 6.9, all pidfds have the same one.
-    inode: u64,
     /// A time at which it had the pid, on `CLOCK_BOOTTIME`.
     seen: Option<Duration>,
 }
 
 impl ProcessId {
-    pub fn open(pid: Pid) -> nix::Result<(Self, OwnedFd)> {
-        let pidfd = open(pid)?;
-        let seen = ClockId::CLOCK_BOOTTIME.now().ok().map(Duration::from);
-        Ok((Self { pid, inode: nix::sys::stat::fstat(&pidfd)?.st_ino, seen }, pidfd))
+    /// For a process that is known to have `pid` now.
+    pub fn of_living(pid: Pid) -> Self {
+        Self { pid, seen: ClockId::CLOCK_BOOTTIME.now().ok().map(Duration::from) }
     }
 
-    /// `None` once it has been reaped.
+    /// `None` once it has been reaped: a process that started later is another one.
     pub fn reopen(self) -> Option<OwnedFd> {
-        let (now, pidfd) = Self::open(self.pid).ok()?;
-        let is_same = match kernel_release() >= Some((6, 9)) {
-            true => now.inode == self.inode,
-            false => start_time(self.pid)? <= self.seen?,
-        };
-        is_same.then_some(pidfd)
+        let pidfd = open(self.pid).ok()?;
+        (start_time(self.pid)? <= self.seen?).then_some(pidfd)
     }
 }
 

@@ -1,10 +1,13 @@
 //! Starting and interrupting the threads of this process.
 
+use std::io;
+
+use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 /// Makes each thread whose name starts with `prefix` restart its blocking system call, so that
 /// it notices a descriptor which has been replaced under it.
-pub fn restart_system_calls(prefix: &str) -> std::io::Result<()> {
+pub fn restart_system_calls(prefix: &str) -> io::Result<()> {
     extern "C" fn nothing(_: libc::c_int) {}
     const SIGNAL: Signal = Signal::SIGURG;
     let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
@@ -24,21 +27,27 @@ pub fn restart_system_calls(prefix: &str) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Runs `work` where it can have two files open although the process is at its limit (EMFILE).
-/// No descriptor that it opens may outlive it.
-pub fn with_spare_descriptors<T: Send>(work: impl FnOnce() -> T + Send) -> Option<T> {
+/// Runs `work` on a thread that has none of this process's descriptors but the first three.
+///
+/// There it can open files although the process is at its limit (EMFILE), and a child that it starts
+/// never holds one of ours. It must use no descriptor that it has not opened, and return none.
+pub fn with_own_descriptors<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     let in_thread = || {
-        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES).ok()?;
-        // SAFETY: these are now this thread's own copies of stdin and stdout, and it uses neither.
-        unsafe { (libc::close(0), libc::close(1)) };
-        Some(work())
+        let (first, last, flags) = (3, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE);
+        // SAFETY: this gives the thread a table of its own, and closes nothing in the process's.
+        Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) })?;
+        // SAFETY: this is now the thread's own copy of stdin, which it does not use. That leaves room
+        // for one file under the lowest limit.
+        unsafe { libc::close(0) };
+        work()
     };
     std::thread::scope(|scope| {
-        std::thread::Builder::new().spawn_scoped(scope, in_thread).ok()?.join().ok()?
+        let thread = std::thread::Builder::new().spawn_scoped(scope, in_thread)?;
+        thread.join().map_err(|_| io::ErrorKind::Other)?
     })
 }
 
 /// Starts a thread that nothing joins.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
 }

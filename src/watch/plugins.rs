@@ -275,7 +275,7 @@ impl PluginWatcher {
                     was: None,
                     caller: details.writer,
                 };
-                self.fs.auditor.log().record(queue, Timestamp::now(), Event::Change(change));
+                self.fs.pipeline.log.record(queue, Timestamp::now(), Event::Change(change));
             }
             if let Some(directory) = path.parent().filter(|_| now.is_some() && self.has_listener())
             {

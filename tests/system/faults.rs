@@ -201,8 +201,8 @@ fn a_maze_costs_the_daemon_little() {
         [exec_as(STRANGER, "mnt/a/far"), exec_as(STRANGER, "mnt/a/deep")],
         [Ok(true), Err(Errno::NOENT)]
     );
-    for line in mount.wait_for(2, "exec") {
-        assert!(line["detail"].as_str().unwrap().contains("than execfs follows"), "{line}");
-    }
+    let lines = mount.wait_for(2, "exec");
+    assert_eq!([&lines[0]["cause"], &lines[1]["outcome"]], ["ok", "failed"]);
+    assert!(lines[1]["detail"].as_str().unwrap().contains("than execfs follows"), "{lines:?}");
     assert!(mount.peak_memory() - before < 16 << 20);
 }

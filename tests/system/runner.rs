@@ -16,7 +16,6 @@ use libtest_mimic::{Arguments, Failed, Trial};
 const INSIDE: &str = "--inside";
 /// Only a hang should reach it, even on an overloaded machine.
 const TIME_LIMIT: &str = "600";
-const INSPECTION_TIMEOUT: &str = "EXECFS_INSPECTION_TIMEOUT";
 
 /// One node takes all of a small machine while it boots.
 static NODE: Mutex<()> = Mutex::new(());
@@ -39,8 +38,6 @@ pub enum Need {
     Systemd,
     /// The test runs inside `e2e/node`, which has namespaces of its own. Leave `Root` out.
     Node,
-    /// The test blocks an inspection, so the daemon keeps its usual timeout for that.
-    InspectionTimeout,
 }
 
 pub struct Test {
@@ -89,7 +86,6 @@ impl Need {
                 let lacking = || [Self::Root, Self::Systemd].into_iter().find_map(Self::lacking);
                 return if what.is_empty() { lacking() } else { Some(what) };
             }
-            Self::InspectionTimeout => return None,
             Self::Systemd => return Self::Tool("systemd-nspawn").lacking(),
         };
         (!met).then_some(what)
@@ -161,10 +157,6 @@ fn run_isolated(test: &Test) -> Result<(), Failed> {
     // A long run of the random tests takes as long as it takes.
     let limit = if env::var_os("EXECFS_CASES").is_some() { "0" } else { TIME_LIMIT };
     command.args(["--signal=KILL", limit]);
-    // Otherwise an overloaded machine could turn any expected cause into `unknown`.
-    if !test.needs.contains(&Need::InspectionTimeout) {
-        command.env(INSPECTION_TIMEOUT, "120");
-    }
     if test.needs.contains(&Need::Root) {
         command.args(["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     }
@@ -205,9 +197,6 @@ fn run_inside(test: &Test) {
             c"mode=755",
         )
         .unwrap();
-    }
-    if test.needs.contains(&Need::Systemd) || test.needs.contains(&Need::Node) {
-        crate::support::sh(&format!("systemctl set-environment {INSPECTION_TIMEOUT}=120"));
     }
     (test.body)();
     // Everything is about to be killed at once, and must not be left waiting on a mount.

@@ -15,12 +15,12 @@ use crate::support::*;
 suite! {
     // Earlier kernels read the arguments before they open the file, and so stall first.
     [Root, Tool("cc"), Linux(6, 8)] memory_on_this_mount_is_read;
-    [Root, Tool("cc"), Linux(6, 8), InspectionTimeout] stalled_memory_holds_up_nobody_else,
+    [Root, Tool("cc"), Linux(6, 8)] stalled_memory_holds_up_nobody_else,
         a_full_queue_holds_up_nobody_else;
     [Root, Tool("cc")] a_root_on_this_mount_is_understood, a_lease_holds_up_no_worker,
         a_kill_in_an_invalidation_releases_every_caller;
     [Root, Tool("cc"), Tool("strace")] a_stuck_invalidation_does_not_cost_the_successor_its_mount;
-    [Root, InspectionTimeout] a_stalled_root_holds_up_nobody_else;
+    [Root] a_stalled_root_holds_up_nobody_else;
     [Root, Tool("strace"), Linux(6, 15)] a_driver_that_is_slow_to_read_gets_its_exit_line;
 }
 
@@ -89,7 +89,7 @@ fn a_full_queue_holds_up_nobody_else() {
 
     let lines = mount.wait_for(CALLERS + 1, "exec");
     assert!(lines.iter().any(|line| line["uid"] == NOBODY && line["cause"] == "ok"));
-    assert!(lines.iter().any(|line| line["detail"].to_string().contains("too many")));
+    assert!(lines.iter().any(|line| line["detail"].to_string().contains("in time")));
     other.signal(Signal::CONT);
     callers.iter_mut().for_each(|caller| _ = caller.wait());
 }
@@ -194,9 +194,7 @@ fn a_stalled_root_holds_up_nobody_else() {
 
 fn a_driver_that_is_slow_to_read_gets_its_exit_line() {
     put("source/a/driver", 0o550, program());
-    let mut daemon = Command::new(binary());
-    daemon.env("EXECFS_INSPECTION_TIMEOUT", "5");
-    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
+    let mount = Mount::beside(&[]);
     // The daemon has the source as a detached mount, so this is the file's whole path.
     let delay = ["--trace-path=/a/driver", "--inject=pread64:delay_enter=100s"];
     let mut tracer = trace_with(mount.daemon.id(), &delay);

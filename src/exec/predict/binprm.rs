@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::BorrowedFd;
 
 use super::kernel_settings;
 use super::node::{ExecFile, inspection_failed};
@@ -13,7 +14,9 @@ use crate::exec::error::{ExecError, FailedPath, FileRole};
 use crate::exec::format::elf::{self, Program};
 use crate::exec::format::script::Shebang;
 use crate::exec::format::{self, Architecture, Contents, FileHeaders, Format, FormatError};
-use crate::model::RawName;
+use crate::model::{Credentials, Perms, RawName};
+use crate::policy::{View, verdict};
+use crate::sys::file;
 
 /// The kernel examines a program and at most this many interpreters.
 const MAX_INTERPRETERS: usize = 5;
@@ -99,18 +102,32 @@ pub fn exec_binprm<'a>(
     Err(program.with_error(ExecError::InterpreterLoop))
 }
 
-/// Whether `file` is a complete, static program for this host, and so needs nothing from the
-/// caller's root.
-pub fn is_static_elf(file: &File) -> bool {
-    matches!(
-        FileHeaders::of(file).and_then(|contents| format::identify(&contents)),
+/// What a program's own headers show, with no walk to its interpreter or its loader.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FirstLook {
+    Elf,
+    Script,
+    /// Something is wrong with it, or may be.
+    Doubtful,
+}
+
+/// Finds every fault of the file itself, and the usual fault of the file that it names: that the
+/// caller's `root` lacks it. A caller that searches its `PATH` goes on to run another program after
+/// that ENOENT, so the kernel's word that something has started would not do.
+pub fn first_look(root: BorrowedFd, caller: &Credentials, view: &View, file: &File) -> FirstLook {
+    let exists =
+        |name: &RawName| name.as_path().has_root() && file::is_cached_in_root(root, name.as_path());
+    match FileHeaders::of(file).and_then(|contents| format::identify(&contents)) {
         Ok(Format::Elf(Program {
-            architecture: Architecture::HOST,
-            loader: None,
-            error: None,
-            ..
-        }))
-    )
+            architecture: Architecture::HOST, loader, error: None, ..
+        })) if loader.as_ref().is_none_or(exists) => FirstLook::Elf,
+        Ok(Format::Script(Shebang { interpreter, is_crlf: false, .. }))
+            if verdict::check(&view.shown, caller, Perms::READ).allowed && exists(&interpreter) =>
+        {
+            FirstLook::Script
+        }
+        _ => FirstLook::Doubtful,
+    }
 }
 
 fn binfmt(file: &File, name: &RawName) -> std::result::Result<Binfmt, ExecError> {

@@ -28,9 +28,9 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::record::{Event, StartedBy};
+use super::record::{Event, Record, StartedBy};
 use super::truncate;
-use crate::model::{Context, Error, RawName, Result, Uid, reason};
+use crate::model::{Caller, Context, Error, RawName, Result, Uid, reason};
 use crate::sys::{atomic_write, threads};
 
 pub use backlog::NoteId;
@@ -106,26 +106,34 @@ impl Log {
 
     /// Never waits for I/O. `uid` is the caller, or `None` for the daemon's own events.
     pub fn record(&self, uid: Option<Uid>, time: Timestamp, event: Event) {
-        self.complete(uid, time, event, None, None::<&()>);
+        let record = self.new_record(time, event);
+        self.journald.submit(&record);
+        self.writer.submit(uid, record, None, None);
     }
 
-    /// Records an event and replaces the note `old` with `new`. A crash leaves both done, or neither.
+    /// Records a line of a call by `caller`, and replaces the note `old` with `new`. A crash leaves
+    /// both done, or neither.
     pub fn complete(
         &self,
-        uid: Option<Uid>,
+        caller: &Caller,
         time: Timestamp,
-        mut event: Event,
+        event: Event,
         old: Option<NoteId>,
         new: Option<&impl Serialize>,
     ) -> Option<NoteId> {
-        truncate::shorten(&mut event);
-        let mut record = self.writer.record(time, event);
+        let mut record = self.new_record(time, event);
         if let Event::Exit(_) = record.event {
-            record.started_by = Some(StartedBy { uid, ..StartedBy::default() });
+            let (uid, workload) = (Some(caller.uid), caller.workload.clone());
+            record.started_by = Some(StartedBy { uid, workload, ..StartedBy::default() });
         }
         self.journald.submit(&record);
         let new = new.and_then(|note| serde_json::to_vec(note).ok());
-        self.writer.submit(uid, record, old, new.as_deref())
+        self.writer.submit(Some(caller.uid), record, old, new.as_deref())
+    }
+
+    fn new_record(&self, time: Timestamp, mut event: Event) -> Record {
+        truncate::shorten(&mut event);
+        self.writer.record(time, event)
     }
 
     /// Keeps `new` for the next daemon, in place of `old`. `None` if there is no room.

@@ -65,8 +65,6 @@ run_checks() {
     local check
     echo "Linux $(uname -r), $(systemctl --version | head -n 1)"
     cp /bin/busybox /usr/local/bin
-    # Emulation is slow, and would turn an expected cause into `unknown`.
-    systemctl set-environment EXECFS_INSPECTION_TIMEOUT=60
     for check in /opt/checks/*.sh; do
         [[ -e $check ]] || continue
         echo "== ${check##*/}"

@@ -24,6 +24,8 @@ pub struct Attempt {
     pub jail: Option<PathBuf>,
     /// The caller's working directory, below the plugin directory. `path` is then relative to it.
     pub cwd: Option<&'static str>,
+    /// The program starts, and the log has the cause in the `exit` line.
+    pub is_found_at_exit: bool,
 }
 
 pub fn fails(path: &str, cause: &'static str, errno: &'static str) -> Attempt {
@@ -31,12 +33,17 @@ pub fn fails(path: &str, cause: &'static str, errno: &'static str) -> Attempt {
 }
 
 pub fn starts(path: &str, cause: &'static str) -> Attempt {
-    Attempt { path: path.into(), cause, errno: None, uid: STRANGER, jail: None, cwd: None }
+    let (path, uid) = (path.into(), STRANGER);
+    Attempt { path, cause, errno: None, uid, jail: None, cwd: None, is_found_at_exit: false }
 }
 
 impl Attempt {
     pub fn by(self, uid: u32) -> Self {
         Self { uid, ..self }
+    }
+
+    pub fn found_at_exit(self) -> Self {
+        Self { is_found_at_exit: true, ..self }
     }
 
     pub fn jailed(self, jail: &str) -> Self {
@@ -117,8 +124,21 @@ pub fn through(mount: Mount, attempts: &[Attempt]) -> Vec<Value> {
         let verdict = attempt.make(&mount.point);
         let line = mount.wait_for(lines.len() + 1, "exec").swap_remove(lines.len());
         assert_eq!(line["uid"], attempt.uid, "{line}");
+        let mut logged = line.clone();
+        if attempt.is_found_at_exit && line["cause"] == "ok" {
+            if mount.status()["features"]["exit_status"] == false {
+                lines.push(line);
+                continue;
+            }
+            let exit = wait_for("its exit line", || {
+                mount.events("exit").into_iter().find(|exit| exit["id"] == line["id"])
+            });
+            ["cause", "detail", "remedy"]
+                .into_iter()
+                .for_each(|key| logged[key] = exit[key].clone());
+        }
         for (field, value) in verdict.as_object().unwrap() {
-            assert_eq!(&line[field], value, "the log has {line}\nwhy says {verdict}");
+            assert_eq!(&logged[field], value, "the log has {logged}\nwhy says {verdict}");
         }
         lines.push(line);
     }

@@ -206,7 +206,7 @@ pub fn programs() -> Vec<Attempt> {
         (with_loader("short", 0o755, b"#!/bin/sh\n"), fails("", "bad-loader", "EIO")),
         (with_loader("text", 0o755, &[b'#'; 64]), fails("", "bad-loader", "ELIBBAD")),
         (with_loader("foreign", 0o755, &foreign), fails("", "bad-loader", "ELIBBAD")),
-        (with_loader("cut", 0o755, &loader[..4096]), starts("", "truncated")),
+        (with_loader("cut", 0o755, &loader[..4096]), starts("", "truncated").found_at_exit()),
     ])
 }
 

@@ -34,7 +34,8 @@ suite! {
         programs, jails, symlinks_within, symlinks_out, symlink_chains, relative_paths,
         a_mount_in_place_reads_the_same, the_grant_that_was_needed_is_named,
         a_remedy_says_what_a_grant_can_do, a_symlink_into_the_mount, an_interpreter_on_the_mount,
-        a_failed_download_is_named, a_remembered_interpreter_is_checked_again, a_directory_in_a_drivers_place_is_always_logged;
+        a_failed_download_is_named, an_interpreter_that_goes_bad_is_noticed,
+        a_failure_is_not_hidden_by_the_callers_next_program, a_directory_in_a_drivers_place_is_always_logged;
     [Root] the_cache_settles_some_refusals, a_script_given_to_a_shell_is_only_read,
         a_caller_outside_the_pid_namespace_is_unknown,
         a_capability_in_a_user_namespace_is_not_counted;
@@ -157,7 +158,17 @@ fn an_interpreter_on_the_mount() {
     }
 }
 
-fn a_remembered_interpreter_is_checked_again() {
+/// execvp(3) goes on to the next directory of `PATH` after ENOENT.
+fn a_failure_is_not_hidden_by_the_callers_next_program() {
+    put(source("a/true"), 0o755, "#!/absent\n");
+    put(source("b/true"), 0o755, cases::elf("/absent"));
+    let mount = Mount::beside(&[]);
+    sh("env PATH=mnt/a:mnt/b:/bin true");
+    let causes = Vec::from_iter(mount.stop().iter().map(|line| line["cause"].clone()));
+    assert_eq!(causes, ["missing-interpreter", "missing-loader"]);
+}
+
+fn an_interpreter_that_goes_bad_is_noticed() {
     let changes = [
         ("chmod 700 /run/0/bin", "EACCES"),
         ("chmod 700 /run/1/bin/true", "EACCES"),
@@ -172,10 +183,6 @@ fn a_remembered_interpreter_is_checked_again() {
         put(source(&format!("a/{number}")), 0o755, format!("#!/run/{number}/link/true\n"));
     }
     let mount = Mount::beside(&[]);
-    wait_until("the directories to be old enough to remember", || {
-        let age = |path| std::fs::metadata(path).unwrap().modified().unwrap().elapsed();
-        ["/run", "/run/4"].map(age).iter().all(|age| age.as_ref().is_ok_and(|a| a.as_secs() >= 3))
-    });
     for (number, (change, errno)) in changes.into_iter().enumerate() {
         let driver = mount.path(format!("a/{number}"));
         assert_eq!(exec_as(STRANGER, &driver), Ok(true));

@@ -1,6 +1,5 @@
 //! Opening the file at the end of a path: to run it, to read it, or to map it.
 
-use std::mem;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,9 +9,8 @@ use nix::sys::statvfs::FsFlags;
 use super::resolve::{WalkPosition, outside_mount};
 use super::walker::{FollowedLink, Walker};
 use crate::exec::error::{Absence, ExecError, FileRole};
-use crate::exec::predict::lookup_cache::{Dependencies, LookupKey};
 use crate::exec::predict::missing;
-use crate::exec::predict::node::{self, ExecFile, NodeOrigin};
+use crate::exec::predict::node::{ExecFile, NodeOrigin};
 use crate::exec::predict::prediction::{Result, StepResult};
 use crate::exec::predict::security::Operation;
 use crate::exec::{ExecContext, SourceView, access, workload};
@@ -85,23 +83,12 @@ impl<'a> Walker<'a> {
     /// Opens an interpreter or a loader.
     pub fn open_dependency(&mut self, role: &FileRole, name: &RawName) -> Result<ExecFile<'a>> {
         self.record_step(name.as_path(), || StepResult::Needed(role.clone()));
-        let root =
-            self.steps.is_none().then(|| node::stat_cached(self.context.root).ok()).flatten();
-        let key = root.map(|root| LookupKey::new(self.context, &root, name));
-        if let Some(opened) = key.as_ref().and_then(|key| key.cached_file(self.context.root)) {
-            return Ok(opened);
-        }
-        self.dependencies = Dependencies::EMPTY;
         // The kernel takes an empty name, which execve would refuse, for the working directory.
         let opened = match name.as_bytes() {
             [] => Err(outside_mount("").with_error(ExecError::NotAFile(FileKind::Directory))),
             _ => self.open(name.as_path()),
         };
-        let opened = opened.map_err(|fault| fault.with_role(role))?;
-        if let Some(key) = key {
-            key.insert(mem::replace(&mut self.dependencies, Dependencies::IGNORED), &opened.view);
-        }
-        Ok(opened)
+        opened.map_err(|fault| fault.with_role(role))
     }
 
     /// Checks that an interpreter will be able to open `script`.

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use crate::exec::error::{ExecError, FailedPath, Place};
-use crate::exec::predict::lookup_cache::Dependencies;
 use crate::exec::predict::node::{Mounts, NodeOrigin, PathNode};
 use crate::exec::predict::prediction::{Prediction, Result, StepResult, WalkStep};
 use crate::exec::predict::security::{CheckedFile, Operation, SecurityCheck};
@@ -16,11 +15,10 @@ use crate::sys::mountinfo::Mount;
 pub struct Walker<'a> {
     pub(super) context: &'a ExecContext<'a>,
     pub(super) mounts: Mounts<'a>,
-    /// `None` if nobody will read them, which allows the lookup cache to be used.
+    /// `None` if nobody will read them.
     pub(super) steps: Option<Vec<WalkStep>>,
     on_mount: Vec<PathBuf>,
     pub(super) grant: Option<String>,
-    pub(super) dependencies: Dependencies,
     /// How many names have been walked, in paths and in symlinks.
     pub(super) names: usize,
     /// A relative path starts at the top of the served mount, and not at the working directory.
@@ -49,14 +47,12 @@ impl<'a> Walker<'a> {
 
     pub fn without_steps(context: &'a ExecContext<'a>, grant: Option<String>) -> Self {
         let mounts = Mounts { served: context.served, table: &[], caller: context.credentials };
-        let (on_mount, dependencies) = (Vec::new(), Dependencies::IGNORED);
         Self {
             context,
             mounts,
             steps: None,
-            on_mount,
+            on_mount: Vec::new(),
             grant,
-            dependencies,
             names: 0,
             starts_on_mount: false,
             security: None,
@@ -105,7 +101,6 @@ impl<'a> Walker<'a> {
             }
             _ => None,
         };
-        self.dependencies.add(node);
         match node.origin {
             NodeOrigin::FuseServer(_) => self.record_step(&node.path, || StepResult::ServerDecides),
             _ => self.record_check(&node.path, &view, Perms::EXECUTE, &grant),

@@ -1,0 +1,119 @@
+//! A FUSE request that may be part of an exec, and how to tell whether it is.
+
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use nix::errno::Errno;
+
+use crate::exec::error::ExecError;
+use crate::model::Perms;
+use crate::policy::{View, verdict};
+use crate::proc::CallerProc;
+use crate::proc::syscall::{ExecCall, Syscall};
+use crate::sys::threads;
+
+/// Sends the filesystem's result to the kernel, and never blocks. It returns an error if it finds
+/// out that the exec fails after all.
+pub type Reply = Box<dyn FnOnce() -> Result<(), ExecError> + Send>;
+
+/// The requests that an execve can cause, each with the filesystem's result.
+pub enum ExecRequest {
+    /// LOOKUP found no such name. If the kernel had it cached, a second LOOKUP follows.
+    LookupMissing { was_cached: bool },
+    /// LOOKUP found a file at which the kernel ends an exec with no further request.
+    LookupNotRunnable,
+    /// LOOKUP, or another request before OPEN, failed in the source.
+    LookupFailed(Errno),
+    /// The kernel sends GETATTR before it refuses a permission.
+    Getattr(View),
+    /// If the symlink leads out of the mount, no further request follows.
+    Readlink,
+    Open {
+        view: View,
+        file: Arc<File>,
+        /// Gives a writer that has just closed the file a moment to be released. This blocks.
+        wait_for_writer: Box<dyn Fn() + Send + Sync>,
+    },
+    /// The source does not let the file run.
+    OpenRefused(ExecError),
+    /// OPEN failed in the source.
+    OpenFailed(Errno),
+}
+
+impl ExecRequest {
+    /// Whether the execve may still succeed.
+    pub fn may_start(&self) -> bool {
+        matches!(self, Self::Readlink | Self::Open { .. })
+    }
+
+    /// Only OPEN has a flag that marks an exec. Any other request may come from a stat.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Open { .. } | Self::OpenRefused(_) | Self::OpenFailed(_))
+    }
+}
+
+pub struct Request {
+    pub caller: CallerProc,
+    /// Of the node or name that the request is about, relative to the mount.
+    pub path: PathBuf,
+    pub kind: ExecRequest,
+    /// What the caller sleeps in, once it has been seen asleep.
+    syscall: OnceLock<Syscall>,
+}
+
+impl Request {
+    pub fn new(caller: CallerProc, path: PathBuf, kind: ExecRequest) -> Self {
+        Self { caller, path, kind, syscall: OnceLock::new() }
+    }
+
+    /// False for the many requests that are surely no failed exec. It reads as little as it can.
+    pub fn may_be_exec(&self) -> bool {
+        match &self.kind {
+            kind if kind.is_open() => true,
+            ExecRequest::Getattr(view)
+                if verdict::may_execute_with_any_groups(&view.shown, self.caller.who.uid) =>
+            {
+                false
+            }
+            _ => matches!(self.syscall(), Ok(Syscall::Exec(_) | Syscall::Running)),
+        }
+    }
+
+    /// Asks `/proc`, unless the caller has been seen asleep already.
+    pub fn syscall(&self) -> io::Result<Syscall> {
+        if let Some(&known) = self.syscall.get() {
+            return Ok(known);
+        }
+        let thread = self.caller.thread()?;
+        let syscall = match Syscall::of_waiting(&thread) {
+            // That may be why the request has failed, and such an exec needs its line too.
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                threads::with_own_descriptors(|| Syscall::of_waiting(&thread))
+            }
+            result => result,
+        }?;
+        Ok(if syscall == Syscall::Running {
+            syscall
+        } else {
+            *self.syscall.get_or_init(|| syscall)
+        })
+    }
+
+    /// The caller's execve, if it has been seen in one.
+    pub fn execve(&self) -> Option<ExecCall> {
+        match self.syscall.get() {
+            Some(&Syscall::Exec(execve)) => Some(execve),
+            _ => None,
+        }
+    }
+
+    /// Whether this is a permission check that passes. It ends nothing: another request follows.
+    pub fn is_passed_check(&self) -> bool {
+        let ExecRequest::Getattr(view) = &self.kind else { return false };
+        let own = self.caller.identity().map(|identity| identity.credentials.clone());
+        let credentials = own.unwrap_or_else(|| self.caller.credentials());
+        verdict::check(&view.shown, &credentials, Perms::EXECUTE).allowed
+    }
+}
