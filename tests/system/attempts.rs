@@ -79,7 +79,7 @@ fn the_caller_is_described() {
     line["unit"].take();
     let expected = json!({
         "v": 1, "time": null, "host": sh("uname -n").trim(), "mount": scratch("mnt"), "event": "exec", "id": null,
-        "path": DRIVER, "verb": "attach", "pid": child.id(), "uid": NOBODY, "gid": 55, "groups": [66, 77],
+        "path": DRIVER, "verb": "attach", "for_pod": null, "pid": child.id(), "uid": NOBODY, "gid": 55, "groups": [66, 77],
         "exe": std::env::current_exe().unwrap(), "container": null, "pod_uid": null,
         "pod": null, "container_name": null, "unit": null,
         "outcome": "started", "errno": null, "cause": "ok", "grant": "default", "detail": null, "remedy": null,
