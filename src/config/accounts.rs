@@ -20,22 +20,22 @@ pub trait Accounts {
 }
 
 /// The fields of a line of `passwd` or `group`.
-struct AccountLine(Vec<String>);
+pub struct AccountLine(Vec<String>);
 
 impl AccountLine {
     fn new(line: &str) -> Self {
         Self(line.split(':').map(str::to_owned).collect())
     }
 
-    fn field(&self, index: usize) -> &str {
+    pub fn field(&self, index: usize) -> &str {
         self.0.get(index).map_or("", String::as_str)
     }
 
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.field(0)
     }
 
-    fn id(&self) -> Option<u32> {
+    pub fn id(&self) -> Option<u32> {
         self.field(2).parse().ok()
     }
 }
@@ -50,29 +50,16 @@ pub fn group_id(group: &str) -> Option<Gid> {
     id("group", group).map(Gid)
 }
 
-/// The groups that a login would have: the primary one, and the others.
-pub fn primary_and_groups(uid: Uid) -> Option<(Gid, Vec<Gid>)> {
-    let user = find("passwd", &uid.to_string())?;
-    let primary = user.field(3).parse().ok()?;
-    let is_member = |group: &AccountLine| group.field(3).split(',').any(|name| name == user.name());
-    let local = local("group").into_iter().filter(is_member);
-    let mut groups: Vec<_> = local.filter_map(|group| group.id().map(Gid)).collect();
-    let from_nss = getent("initgroups", user.name()).unwrap_or_default();
-    groups.extend(from_nss.split_whitespace().skip(1).filter_map(|gid| gid.parse::<Gid>().ok()));
-    groups.sort_unstable();
-    groups.dedup();
-    Some((primary, groups))
-}
-
 fn id(database: &str, key: &str) -> Option<u32> {
     key.parse().ok().or_else(|| find(database, key)?.id()).filter(|&id| id != u32::MAX)
 }
 
-fn find(database: &str, key: &str) -> Option<AccountLine> {
+/// The entry of `passwd` or `group` with this name or number.
+pub fn find(database: &str, key: &str) -> Option<AccountLine> {
     let number = key.parse::<u32>().ok();
-    let is_it =
+    let is_wanted =
         |entry: &AccountLine| number.map_or(entry.name() == key, |id| entry.id() == Some(id));
-    local(database).into_iter().find(is_it).or_else(|| {
+    local(database).into_iter().find(is_wanted).or_else(|| {
         // getent would read "-1" or "4294967296" as some other id.
         let is_safe = number.is_some() || key.trim().parse::<i128>().is_err();
         let answer = if is_safe { getent(database, key) } else { None };
@@ -80,13 +67,14 @@ fn find(database: &str, key: &str) -> Option<AccountLine> {
     })
 }
 
-fn local(database: &str) -> Vec<AccountLine> {
+/// The entries of `/etc/passwd` or `/etc/group`.
+pub fn local(database: &str) -> Vec<AccountLine> {
     let bytes = fs::read(format!("/etc/{database}")).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     text.lines().filter(|line| !line.starts_with(['#', '+', '-'])).map(AccountLine::new).collect()
 }
 
-fn getent(database: &str, key: &str) -> Option<String> {
+pub fn getent(database: &str, key: &str) -> Option<String> {
     if key.is_empty() || key.starts_with('-') {
         return None;
     }

@@ -1,19 +1,17 @@
 //! The configuration of one mount: a file, the flags that override it, and the defaults.
 
-mod accounts;
+pub mod accounts;
 mod check;
 mod coverage;
-#[cfg(test)]
-mod fuzz;
 mod load;
 mod parse;
 mod settings;
 mod validate;
-mod write;
 
-pub use accounts::{group_id, primary_and_groups, user_id};
+pub use accounts::{group_id, user_id};
 pub use check::CheckReport;
 pub use coverage::Coverage;
 pub use load::{Loaded, absolute, load, load_untrusted, parse_only};
-pub use settings::{Config, Flags, default_log};
+pub use parse::parse;
+pub use settings::{Config, DEFAULT_GRANT, Flags, VERSION, default_log, narrow_default};
 pub use validate::{PolicyLimits, exact_path};

@@ -11,7 +11,8 @@ use super::validate;
 
 /// Of the file's format.
 pub const VERSION: i64 = 1;
-const DEFAULT_GRANT: &str = "default";
+/// The grant that `allow` stands for.
+pub const DEFAULT_GRANT: &str = "default";
 
 /// The file and the flags combined, with defaults filled in and names resolved.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -32,7 +33,7 @@ pub struct Config {
 }
 
 /// What the command line says.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Flags {
     pub config: Option<PathBuf>,
     pub source: Option<PathBuf>,
@@ -139,7 +140,7 @@ impl Settings {
 }
 
 /// Applies `--pod`.
-fn narrow_default(grants: &mut [Grant], pods: &[String]) -> Result<()> {
+pub fn narrow_default(grants: &mut [Grant], pods: &[String]) -> Result<()> {
     if pods.is_empty() {
         return Ok(());
     }

@@ -9,6 +9,7 @@ pub mod diagnostics;
 #[cfg(test)]
 mod fuzz;
 mod new_mount;
+pub mod own_files;
 mod preflight;
 pub mod registry;
 mod reload;

@@ -1,12 +1,13 @@
 //! The checks before a new mount. Each failure names its cause and the next step.
 
+use std::env;
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use super::{control, registry, unmount};
+use super::{control, own_files, registry, unmount};
 use crate::config::{Config, Flags};
 use crate::model::{Context, Error, FileKind, RawName, Result, reason};
 use crate::plugin::Kind;
@@ -56,7 +57,13 @@ pub fn check(config: &Config, flags: &Flags, create: bool) -> Result<MountPaths>
             }
         }
     }
-    require_own_files_outside(config, flags, [&source, &mountpoint], resolve)?;
+    let host = Path::new("/");
+    own_files::require_data_outside(host, config, flags.config.as_deref(), [&source, &mountpoint])?;
+    // systemd starts the next daemon by the same path as this one, and with the same PATH.
+    let started_as = env::args_os().next().map(PathBuf::from).filter(|path| path.is_absolute());
+    let binary = started_as.or_else(|| env::current_exe().ok()).unwrap_or_default();
+    let search_path = env::var_os("PATH").filter(|_| systemd::is_supervising());
+    own_files::require_programs_outside(host, &binary, search_path.as_deref(), &mountpoint)?;
     end_own_last_mount(config, flags)?;
     clear_dead_mounts(&mountpoint)?;
     clear_dead_mounts(&source)?;
@@ -67,43 +74,10 @@ pub fn check(config: &Config, flags: &Flags, create: bool) -> Result<MountPaths>
 
 /// Another daemon may have mounted since [`check`]. This reads only mountinfo, so it cannot block.
 pub fn require_still_unmounted(paths: &MountPaths) -> Result<()> {
-    let is_mounted = |path: &&PathBuf| mountinfo::on_top_at(path).is_some_and(|it| it.is_execfs());
+    let is_mounted =
+        |path: &&PathBuf| mountinfo::on_top_at(path).is_some_and(|mount| mount.is_execfs());
     let mounted = [&paths.mountpoint, &paths.source].into_iter().find(is_mounted);
     mounted.map_or(Ok(()), |path| Err(already_mounted(path)))
-}
-
-/// The daemon must never need its own mount, and adds no file to it.
-pub fn require_own_files_outside(
-    config: &Config,
-    flags: &Flags,
-    mount: [&Path; 2],
-    resolve: fn(&Path) -> PathBuf,
-) -> Result<()> {
-    let own = [
-        ("the log", Some(config.log.as_path()), "name a file outside it with --log"),
-        ("the configuration file", flags.config.as_deref(), "move it, to /etc/execfs for instance"),
-        (
-            "the daemon's state in",
-            Some(Path::new(registry::RUN_DIR)),
-            "serve the plugin directory alone",
-        ),
-    ];
-    for (what, path, step) in own {
-        let Some(path) = path else { continue };
-        // A symlink on the mount would be read there, wherever it leads.
-        let mut ancestors = path.ancestors().map(resolve);
-        if let Some(dir) =
-            ancestors.find_map(|path| mount.into_iter().find(|dir| path.starts_with(dir)))
-        {
-            return Err(Error::usage(format!(
-                "{what} {} would be inside the mount, in {}",
-                RawName::new(path),
-                RawName::new(dir)
-            ))
-            .next(step));
-        }
-    }
-    Ok(())
 }
 
 /// `path` with its symlinks resolved, as far as it exists.
@@ -122,12 +96,12 @@ fn end_own_last_mount(config: &Config, flags: &Flags) -> Result<()> {
     }
     // The kernel may give the device number to a new mount, but not while we hold this.
     let _lock = registry::lock()?;
-    let is_left = |it: &registry::MountRecord| {
-        (&it.name, &it.config_file) == (&config.name, &flags.config)
-            && it.is_mounted()
-            && !control::is_listening(it.device)
+    let is_left = |record: &registry::MountRecord| {
+        (&record.name, &record.config_file) == (&config.name, &flags.config)
+            && record.is_mounted()
+            && !control::is_listening(record.device)
     };
-    registry::all().into_iter().filter(is_left).try_for_each(|it| unmount::abort(it.device))
+    registry::all().into_iter().filter(is_left).try_for_each(|record| unmount::abort(record.device))
 }
 
 /// Removes a dead execfs mount from `path`, and refuses a live one or any broken FUSE mount.

@@ -15,7 +15,7 @@ use super::diagnostics::one_line;
 use super::registry::{self, MountRecord};
 use super::shared::{Daemon, Wakeup};
 use super::state::SavedState;
-use super::{preflight, reload};
+use super::{own_files, reload};
 use crate::audit::call::SavedCall;
 use crate::config::{self, Config, Flags, Loaded};
 use crate::exec::SourceView;
@@ -234,15 +234,10 @@ fn take_over(
     Ok(daemon)
 }
 
-/// Paths are compared as they are written: nothing serves the mount yet, so none may be walked.
 fn load(flags: &Flags, record: &MountRecord) -> Result<Loaded> {
     let loaded = config::load(flags)?;
-    preflight::require_own_files_outside(
-        &loaded.config,
-        flags,
-        [&record.source, &record.mountpoint],
-        Path::to_owned,
-    )?;
+    let (policy_file, mount) = (flags.config.as_deref(), [&*record.source, &*record.mountpoint]);
+    own_files::require_data_outside(Path::new("/"), &loaded.config, policy_file, mount)?;
     Ok(loaded)
 }
 

@@ -92,6 +92,7 @@ codes!(
         HiddenNetwork = "hidden-network",
         NoTakeover = "no-takeover",
         StalePolicy = "stale-policy",
+        ReplacedBinary = "replaced-binary",
         LogUnwritable = "log-unwritable",
         BlindLog = "blind-log",
         NoUnit = "no-unit",

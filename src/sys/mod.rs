@@ -61,3 +61,13 @@ pub fn status_words<'a>(status: &'a [u8], label: &str) -> Option<SplitAsciiWhite
     let value = lines.find_map(|line| line.strip_prefix(label.as_bytes()))?;
     Some(str::from_utf8(value).ok()?.split_ascii_whitespace())
 }
+
+/// Sets `PATH`, for this process and the programs that it starts.
+pub fn set_search_path(directories: &str) -> io::Result<()> {
+    if !child::is_single_threaded() {
+        return Err(io::Error::other("a process with more than one thread must not set PATH"));
+    }
+    // SAFETY: there is no other thread that could be reading the environment.
+    unsafe { std::env::set_var("PATH", directories) };
+    Ok(())
+}

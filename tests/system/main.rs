@@ -24,6 +24,7 @@ mod doctor;
 mod faults;
 mod filesystem;
 mod following;
+mod from_pod;
 mod grants;
 mod install;
 mod kubernetes;
@@ -59,6 +60,7 @@ modules! {
     faults,
     filesystem,
     following,
+    from_pod,
     grants,
     install,
     kubernetes,

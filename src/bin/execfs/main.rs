@@ -1,7 +1,7 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, trace, host, log_reader, plugin.
+//! locate, install, trace, host, log_reader, plugin, policy_file.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -16,6 +16,7 @@ mod install;
 mod locate;
 mod log_reader;
 mod plugin;
+mod policy_file;
 mod suggest;
 mod trace;
 

@@ -87,14 +87,15 @@ fn an_edited_file_is_kept() {
     sh(&format!("sed -i s/65534/1234/ {CONFIG}; echo '# mine' >>{TEMPLATE}"));
     let files = format!("{CONFIG} {TEMPLATE}");
     let edited = snapshot(&files);
-    let report =
-        installed(&["install", "source", "--json"]).exits(0).says("has been edited").json();
+    let ignored = installed(&["install", "source", "--allow", "65534", "--json"]);
+    let report = ignored.exits(0).says("has been edited").json();
     assert_eq!(report["kept"], json!([CONFIG, TEMPLATE]));
     assert_eq!(
         (exec_as(STRANGER, &driver), exec_as(NOBODY, &driver)),
         (Ok(true), Err(Errno::ACCESS))
     );
     assert_eq!(installed(&["install", "--config", CONFIG, "--json"]).json()["changed"], false);
+    assert_eq!(installed(&["install", "source", "--json"]).json()["warnings"], json!([]));
     installed(&["uninstall"]).exits(0);
     assert_eq!(snapshot(&files), edited);
 }

@@ -30,7 +30,12 @@ fn an_image_gets_the_files_and_loses_them_again() {
         "{config}"
     );
     assert!(read("systemd/system/execfs@.service").contains("\nExecStart=/opt/bin/execfs mount"));
-    assert!(read("systemd/system/execfs@flex.service.d/10-mounts.conf").contains(PLUGINS));
+    let drop_in = read("systemd/system/execfs@flex.service.d/10-mounts.conf");
+    assert!(drop_in.contains(PLUGINS), "{drop_in}");
+    // Whichever kernel built the image, the one that boots it may need the process connector.
+    for setting in ["=CAP_NET_ADMIN\n", "=AF_NETLINK\n", "RestrictNamespaces=net\n"] {
+        assert!(drop_in.contains(setting), "{drop_in}");
+    }
     let link = fs::read_link("image/etc/systemd/system/kubelet.service.wants/execfs@flex.service");
     assert_eq!(link.unwrap(), Path::new("/etc/systemd/system/execfs@.service"));
     assert_eq!(sh("grep -rl $PWD image || true"), "");

@@ -2,12 +2,17 @@
 
 mod host;
 mod image;
+mod own_files;
 mod rollback;
+mod upgrade;
 
 use crate::support::sh;
 
 pub fn tests() -> Vec<crate::runner::Test> {
-    [host::tests(), image::tests(), rollback::tests()].into_iter().flatten().collect()
+    [host::tests(), image::tests(), own_files::tests(), rollback::tests(), upgrade::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The names, modes, owners and contents below `dirs`, and when each file last changed.

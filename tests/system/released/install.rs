@@ -64,10 +64,10 @@ fn released_files_are_updated_and_removed() {
     // The same where every file has to change.
     restore_released_files("updated");
     sh("rm -r new/etc; for image in new updated; do mv $image/usr/bin $image/usr/sbin; done");
-    for image in ["new", "updated"] {
-        let other = ["install", "/srv/plugins", "/srv/shown", "--log", "/srv/log/exec.jsonl"];
-        in_image(image, &other).exits(0);
-    }
+    let other_log = ["--log", "/srv/log/exec.jsonl"];
+    in_image("new", &[&install[..], &other_log].concat()).exits(0);
+    // The release's grant is kept, though this command does not name it.
+    in_image("updated", &[&["install", "/srv/plugins"][..], &other_log].concat()).exits(0);
     sh("diff -r --no-dereference new/etc updated/etc");
 }
 

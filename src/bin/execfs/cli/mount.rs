@@ -19,12 +19,13 @@ Examples:
   execfs mount /opt/plugins /mnt/plugins --allow 99
   execfs mount /opt/cni/bin --kind cni              Log each call, and grant nothing
   execfs mount --config /etc/execfs/plugins.toml")]
+#[command(mut_arg("source", |source| source.required_unless_present("config")))]
 pub struct Args {
     #[command(flatten)]
     options: MountOptions,
 
     /// Make DIR and MOUNTPOINT if they are missing
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     create: bool,
 }
 

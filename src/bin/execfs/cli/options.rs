@@ -11,10 +11,11 @@ use crate::plugin::Kind;
 #[derive(clap::Args)]
 pub struct MountOptions {
     /// The plugin directory; may be left out if the configuration file has `source`
-    #[arg(value_name = "DIR", required_unless_present = "config")]
+    #[arg(value_name = "DIR", index = 1)]
     source: Option<PathBuf>,
 
-    /// Where to show it [default: over DIR itself]
+    /// Where to show it [default: over DIR itself, which is recommended]
+    #[arg(index = 2)]
     mountpoint: Option<PathBuf>,
 
     /// Read settings and grants from this TOML file; flags override it
@@ -36,27 +37,27 @@ pub struct MountOptions {
 
     /// Names the unit, its file and the default log [default: plugins, cni or
     /// credential-providers, by kind]
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     name: Option<String>,
 
     /// Where to write the exec log [default: /var/log/execfs/NAME.jsonl]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
     log: Option<PathBuf>,
 
     /// Serve file contents through the daemon, even where the kernel could bypass it
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     no_passthrough: bool,
 
     /// Never read a caller's memory; the log then has less to say
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     no_caller_memory: bool,
 
     /// Let nothing be changed through the mount; recommended with a MOUNTPOINT
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     read_only: bool,
 
     /// The SELinux context of the mount, such as system_u:object_r:container_file_t:s0
-    #[arg(long, value_name = "LABEL")]
+    #[arg(long, value_name = "LABEL", hide_short_help = true)]
     context: Option<String>,
 }
 

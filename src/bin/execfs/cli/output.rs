@@ -19,6 +19,18 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()>
     }
 }
 
+/// What `write` writes.
+pub fn collect(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<String> {
+    let mut bytes = Vec::new();
+    write(&mut bytes).cannot("format the output")?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// `text` has its own newlines.
+pub fn text(text: impl Display) -> Result<()> {
+    print(|out| write!(out, "{text}"))
+}
+
 pub fn line(text: impl Display) -> Result<()> {
     print(|out| writeln!(out, "{text}"))
 }

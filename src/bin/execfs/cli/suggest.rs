@@ -10,6 +10,7 @@ use crate::locate;
 use crate::log::record::printable;
 use crate::log_reader::LogReader;
 use crate::model::Result;
+use crate::policy_file;
 use crate::suggest::{Evidence, GrantPlan, Simulator};
 
 /// The failures that get no grant are listed up to this many.
@@ -76,7 +77,7 @@ fn write(out: &mut dyn Write, plan: &GrantPlan) -> io::Result<()> {
     for proposal in &plan.grants {
         writeln!(out)?;
         proposal.evidence.iter().try_for_each(|it| write_evidence(out, "# ", it))?;
-        write!(out, "{}", proposal.grant.to_toml())?;
+        write!(out, "{}", policy_file::grant_to_toml(&proposal.grant))?;
     }
     for evidence in plan.declined.iter().take(MAX_DECLINED) {
         write_evidence(out, "\n# No grant for ", evidence)?;

@@ -25,6 +25,7 @@ pub struct Snapshot {
     pub named_source: Option<PathBuf>,
     pub platform: Option<&'static Platform>,
     pub has_systemd: bool,
+    pub host_name: String,
     pub kernel: KernelFacts,
     /// Only the mounts of this kind, unless the operator named a directory.
     pub host: HostMounts,
@@ -74,6 +75,7 @@ pub struct MountFacts {
     /// The systemd service that its daemon runs in.
     pub daemon_service: Option<String>,
     pub blindness: Option<Blindness>,
+    pub has_replaced_binary: bool,
     pub stale_source: Option<StaleSource>,
     /// The oldest first.
     pub hung: Vec<HungCall>,

@@ -6,6 +6,7 @@ pub mod features;
 pub mod mount_status;
 pub mod mount_table;
 pub mod mount_users;
+pub mod origin;
 pub mod platform;
 pub mod process_context;
 pub mod restarts;

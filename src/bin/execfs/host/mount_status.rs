@@ -4,17 +4,19 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::timeout::resolve;
+use super::timeout::{FILE_TIMEOUT, resolve};
 use crate::config::{Config, default_log};
 use crate::daemon::control::{self, Status};
 use crate::daemon::registry::{self, MountRecord};
 use crate::daemon::state::SavedState;
 use crate::host::mount_table::{MountTable, is_bind};
-use crate::host::systemd::{InstallRoot, unit_name};
-use crate::model::{Device, RawName, Result, Uid, word};
+use crate::host::systemd::{self, InstallRoot};
+use crate::model::{Device, Pid, RawName, Result, Uid, word};
 use crate::plugin::Kind;
+use crate::proc::Process;
 use crate::sys::mount::health::{Health, check};
 use crate::sys::mountinfo::Mount;
+use crate::sys::{child, file};
 
 /// One mount and its health.
 pub struct MountStatus {
@@ -52,33 +54,38 @@ impl HostMounts {
 fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus>> {
     let records = registry::all();
     let units = enabled_mounts();
-    let recorded = records.iter().map(|it| (&it.source, &it.mountpoint, Some(it.device)));
+    let recorded =
+        records.iter().map(|record| (&record.source, &record.mountpoint, Some(record.device)));
     let mut candidates: Vec<_> = recorded.collect();
     let staging = resolve(&registry::staging());
-    let is_mount_point = |it: &&Mount| it.is_execfs() && !is_bind(it) && it.point != staging;
+    let is_mount_point =
+        |mount: &&Mount| mount.is_execfs() && !is_bind(mount) && mount.point != staging;
     for mount in table.mounts.iter().filter(is_mount_point) {
         if candidates.iter().all(|&(.., device)| device != Some(mount.device)) {
             candidates.push((&mount.source, &mount.point, Some(mount.device)));
         }
     }
-    candidates.extend(units.iter().map(|it| (&it.source, &it.mountpoint, None)));
+    candidates.extend(units.iter().map(|unit| (&unit.source, &unit.mountpoint, None)));
     candidates.retain(|&(source, point, _)| dir.is_none_or(|dir| dir == source || dir == point));
 
     let status_of = |(source, mountpoint, device): (&PathBuf, &PathBuf, Option<Device>)| {
         let health = device.map_or(Ok(Health::Unmounted), |device| check(mountpoint, device))?;
         let may_answer = matches!(health, Health::Serving | Health::Unmounted);
         let record = records.iter().find(|entry| Some(entry.device) == device);
-        let enabled = units.iter().find(|it| it.mountpoint == *mountpoint);
+        let enabled = units.iter().find(|unit| unit.mountpoint == *mountpoint);
         Ok(MountStatus {
-            kind: record.map(|it| it.kind).or(enabled.map(|it| it.kind)).unwrap_or_default(),
+            kind: record
+                .map(|record| record.kind)
+                .or(enabled.map(|unit| unit.kind))
+                .unwrap_or_default(),
             source: source.clone(),
             mountpoint: mountpoint.clone(),
             device,
             record: record.cloned(),
-            unit: enabled.map(|it| it.unit.clone()),
+            unit: enabled.map(|enabled| enabled.unit.clone()),
             health,
             daemon: device.filter(|_| may_answer).map(control::status),
-            saved_config: device.and_then(|it| Some(SavedState::load(it).ok()?.config)),
+            saved_config: device.and_then(|device| Some(SavedState::load(device).ok()?.config)),
         })
     };
     let mut statuses = candidates.into_iter().map(status_of).collect::<Result<Vec<_>>>()?;
@@ -104,8 +111,9 @@ fn enabled_mounts() -> Vec<EnabledMount> {
         let path = |key| Some(resolve(file.get(key)?.as_str()?.as_ref()));
         let source = path("source")?;
         let mountpoint = path("mountpoint").unwrap_or(source.clone());
-        let kind = file.get("kind").and_then(|it| it.clone().try_into().ok()).unwrap_or_default();
-        Some(EnabledMount { unit: unit_name::instance(&name), kind, source, mountpoint })
+        let kind =
+            file.get("kind").and_then(|kind| kind.clone().try_into().ok()).unwrap_or_default();
+        Some(EnabledMount { unit: systemd::unit_of(&name), kind, source, mountpoint })
     };
     InstallRoot::HOST.enabled().into_iter().filter_map(read).collect()
 }
@@ -115,12 +123,26 @@ impl MountStatus {
         self.daemon.as_ref()?.as_ref().ok()
     }
 
+    pub fn has_replaced_binary(&self) -> bool {
+        self.status().is_some_and(|status| runs_replaced_binary(status.pid))
+    }
+
+    /// The commands that would have the binary on the disk serve it, in order.
+    pub fn upgrade_commands(&self) -> Vec<String> {
+        match (&self.unit, &self.record) {
+            (Some(_), Some(record)) => {
+                vec![format!("execfs install --name {}", word(&record.name))]
+            }
+            _ => self.restart_commands(),
+        }
+    }
+
     /// Whether it was uninstalled, and is served only until the containers that hold it restart.
     pub fn is_uninstalled(&self) -> bool {
-        let is_a_units = |file| InstallRoot::HOST.name_of(file).is_some();
+        let is_policy_of_unit = |file| InstallRoot::HOST.name_of(file).is_some();
         self.health == Health::Unmounted
             && self.unit.is_none()
-            && self.config_file().is_some_and(is_a_units)
+            && self.config_file().is_some_and(is_policy_of_unit)
     }
 
     /// What its state means for callers.
@@ -167,6 +189,25 @@ impl MountStatus {
     pub fn config_file(&self) -> Option<&Path> {
         self.record.as_ref()?.config_file.as_deref()
     }
+}
+
+/// Whether the path that `daemon` was started from now leads to another file, or to none.
+pub fn runs_replaced_binary(daemon: Pid) -> bool {
+    let Ok(daemon) = Process::open(daemon) else { return false };
+    if daemon.read_link("exe").is_ok_and(|exe| exe.as_bytes().ends_with(b" (deleted)")) {
+        return true;
+    }
+    // An upgrade may also rename the old file, or point a symlink at the new one.
+    let arguments = daemon.read("cmdline").unwrap_or_default();
+    let path = RawName::from_bytes(arguments.split(|&byte| byte == 0).next().unwrap_or_default());
+    let inode = |fd| file::stat_cached(fd, "".as_ref()).map(|stat| (stat.device, stat.inode)).ok();
+    let is_other_file = || {
+        let running = daemon.follow("exe").ok().and_then(inode);
+        running.is_some() && running != file::open_path(path.as_path()).ok().and_then(inode)
+    };
+    path.as_path().is_absolute()
+        && daemon.shares_our_namespace("mnt")
+        && matches!(child::run_with_timeout(FILE_TIMEOUT, is_other_file), Ok(Some(true)))
 }
 
 /// The flags that give `config`. The grants are left out if a policy file holds them.

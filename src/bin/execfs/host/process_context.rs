@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config;
+use crate::config::accounts::{self, AccountLine};
 use crate::daemon::client::DaemonClient;
 use crate::exec::predict::{self, Confinement, ExecContext, Prediction};
 use crate::exec::{Environment, SourceView};
@@ -145,7 +146,21 @@ fn credentials(user: &str, groups: &[String]) -> Result<Credentials> {
     let named = groups.iter().map(gid).collect::<Result<Vec<_>>>()?;
     let (gid, groups) = match named.split_first() {
         Some((&gid, others)) => (gid, others.to_vec()),
-        None => config::primary_and_groups(uid).unwrap_or((Gid(uid.0), Vec::new())),
+        None => primary_and_groups(uid).unwrap_or((Gid(uid.0), Vec::new())),
     };
     Ok(Credentials { groups, ..Credentials::plain(uid, gid) })
+}
+
+/// The groups that a login would have: the primary one, and the others.
+fn primary_and_groups(uid: Uid) -> Option<(Gid, Vec<Gid>)> {
+    let user = accounts::find("passwd", &uid.to_string())?;
+    let primary = user.field(3).parse().ok()?;
+    let is_member = |group: &AccountLine| group.field(3).split(',').any(|name| name == user.name());
+    let local = accounts::local("group").into_iter().filter(is_member);
+    let mut groups: Vec<_> = local.filter_map(|group| group.id().map(Gid)).collect();
+    let from_nss = accounts::getent("initgroups", user.name()).unwrap_or_default();
+    groups.extend(from_nss.split_whitespace().skip(1).filter_map(|gid| gid.parse::<Gid>().ok()));
+    groups.sort_unstable();
+    groups.dedup();
+    Some((primary, groups))
 }

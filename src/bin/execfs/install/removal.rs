@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
+use super::InstallReport;
 use super::managed_file::{FileState, ManagedFile};
-use super::report::InstallReport;
 use super::service::record_of;
 use super::step::InstallStep;
 use crate::config;
 use crate::daemon::{registry, unmount};
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, TRANSIENT_UNIT, UNIT};
-use crate::host::systemd::{systemctl, unit_name};
+use crate::host::systemd::{systemctl, unit_of};
 use crate::model::{Error, RawName, Result};
 use crate::sys::child::wait_until;
 use crate::sys::mount::health::{self, Health};
@@ -28,13 +28,14 @@ pub struct UninstallRequest<'a> {
 }
 
 pub fn uninstall(root: &InstallRoot, request: &UninstallRequest) -> Result<InstallReport> {
+    root.require_changeable()?;
     let mut report = InstallReport { dry_run: root.dry_run, ..InstallReport::default() };
     let mut running = systemctl::running(root)?;
     let name = pick(root, request, &running)?;
     let mut steps = Vec::new();
     let mut enabled = root.enabled();
     if let Some(name) = &name {
-        report.unit = Some(unit_name::instance(name));
+        report.add_unit(unit_of(name));
         if root.has_systemd() {
             stop_mount(root, name, running.remove(name), request.force, &mut report)?;
         }
@@ -43,8 +44,7 @@ pub fn uninstall(root: &InstallRoot, request: &UninstallRequest) -> Result<Insta
         let links = root.links().into_iter().filter(|(instance, _)| instance == name);
         let links: Vec<_> = links.map(|(_, link)| link).collect();
         steps.extend(
-            (!links.is_empty())
-                .then(|| InstallStep::Disable { unit: unit_name::instance(name), links }),
+            (!links.is_empty()).then(|| InstallStep::Disable { unit: unit_of(name), links }),
         );
         remove(ManagedFile::read(root.drop_in(name))?, &mut steps, &mut report);
         let policy = Some(root.config(name)).filter(|policy| policy.exists());
@@ -81,7 +81,7 @@ fn stop_mount(
     force: bool,
     report: &mut InstallReport,
 ) -> Result<()> {
-    let unit = unit_name::instance(name);
+    let unit = unit_of(name);
     let record = record_of(name);
     if let Some(record) = &record {
         let health = health::check(&record.mountpoint, record.device)?;
@@ -151,7 +151,7 @@ fn pick(
     let list = |names: Vec<&String>| names.into_iter().cloned().collect::<Vec<_>>().join(", ");
     match installed.iter().filter(is_selected).collect::<Vec<_>>() {
         selected if selected.len() > 1 => Err(Error::usage("more than one mount is installed")
-            .next(format!("give its DIR, or --name with one of {}", list(selected)))),
+            .next(format!("give its directory, or --name with one of {}", list(selected)))),
         // A mistyped name or directory must not look like a successful uninstall.
         selected
             if selected.is_empty()

@@ -9,7 +9,6 @@ use crate::daemon::registry;
 use crate::host::consumer::discover;
 use crate::host::mount_status::HostMounts;
 use crate::model::{Error, FileKind, Pid, RawName, Result};
-use crate::plugin::Kind;
 use crate::sys::file;
 use crate::sys::selinux::{self, Class, Label};
 
@@ -54,21 +53,26 @@ fn binary_problem(binary: &Path) -> io::Result<Option<String>> {
 }
 
 fn shut_out_consumers(config: &Config, mount: &Label) -> Result<Vec<String>> {
-    const NEEDS: [(Class, &str, &[&str]); 2] = [
-        (Class::DIR, "directories", &["search", "read", "open", "watch"]),
+    let on_directories: &[_] = match config.kind.protocol().consumer_watches_directory {
+        true => &["search", "read", "open", "watch"],
+        false => &["search"],
+    };
+    let needs = [
+        (Class::DIR, "directories", on_directories),
         (Class::FILE, "files", &["execute", "read", "open", "execute_no_trans"]),
     ];
     let source = registry::resolve(&config.source);
-    let found = discover::all(Kind::default(), &HostMounts::gather(None)?).consumers;
-    let consumers = found.into_iter().map(|it| it.consumer);
-    let warnings = consumers.filter(|it| it.source.as_ref() == Some(&source)).filter_map(|it| {
-        let own = Label::of_process(it.label.pid?).ok()?;
-        NEEDS.into_iter().find_map(|(class, what, permissions)| {
+    let found = discover::all(config.kind, &HostMounts::gather(None)?).consumers;
+    let consumers = found.into_iter().map(|process| process.consumer);
+    let readers = consumers.filter(|consumer| consumer.source.as_ref() == Some(&source));
+    let warnings = readers.filter_map(|consumer| {
+        let own = Label::of_process(consumer.label.pid?).ok()?;
+        needs.into_iter().find_map(|(class, what, permissions)| {
             let denied = own.denied(mount, class, permissions).ok()??;
             Some(format!(
                 "SELinux shuts {} out of the mount: {own} lacks `{denied}` on {what} labelled \
                  {mount}. Give a --context that it may use, or allow that in the policy",
-                it.label
+                consumer.label
             ))
         })
     });

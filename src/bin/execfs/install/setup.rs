@@ -1,30 +1,27 @@
 //! `install`: plans and applies the steps that serve a mount now and at every boot.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use super::managed_file::{FileState, ManagedFile, with_checksum};
-use super::report::InstallReport;
-use super::service::record_of;
+use super::policy::{self, PlannedPolicy};
+use super::service::{self, record_of};
 use super::step::{self, InstallStep};
-use super::{binary, defaults, selinux, unit};
-use crate::config::{self, Config, Flags};
-use crate::daemon::registry::{self, MountRecord};
-use crate::daemon::{control, stop_post};
-use crate::host::mount_users::{self, BindState, MountTarget, SEPARATE_MOUNTPOINT};
+use super::{InstallReport, binary, selinux, unit};
+use crate::config::{Config, Flags};
+use crate::daemon::{control, own_files, registry, stop_post};
+use crate::host::mount_users::{self, MountTarget, SEPARATE_MOUNTPOINT};
+use crate::host::origin::Origin;
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, PACKAGED_UNITS, TRANSIENT_UNIT, UNIT};
-use crate::host::systemd::{systemctl, unit_name};
-use crate::model::{Context, Error, FileKind, Pid, RawName, Result, reason, word};
+use crate::host::systemd::{systemctl, unit_of};
+use crate::model::{Context, Error, FileKind, RawName, Result, reason, word};
 use crate::plugin::{self, Kind};
-use crate::proc::Process;
-use crate::sys::child::wait_until;
+use crate::policy_file;
 use crate::sys::file;
-use crate::sys::mount::health::{self, Health};
 
 struct InstallPlan<'a> {
     root: &'a InstallRoot,
@@ -32,59 +29,84 @@ struct InstallPlan<'a> {
     report: InstallReport,
 }
 
+/// Installs the mount that `flags` name, or upgrades every installed one if they name none.
 /// `announce` gets the cost of a failure before any step is taken.
 pub fn install(
     root: &InstallRoot,
-    mut flags: Flags,
+    origin: &Origin,
+    flags: &Flags,
     announce: impl Fn(&str),
 ) -> Result<InstallReport> {
-    let guess = defaults::fill(root, &mut flags)?;
-    let (requested, mut warnings) = read(root, &flags)?;
-    warnings.extend(guess);
-    let unit = unit_name::instance(&requested.name);
-    let report = InstallReport { dry_run: root.dry_run, warnings, ..InstallReport::default() };
+    let report = InstallReport { dry_run: root.dry_run, ..InstallReport::default() };
     let mut plan = InstallPlan { root, steps: Vec::new(), report };
-
-    let binary = binary::choose(root, &mut plan.report.warnings)?;
     let running = systemctl::running(root)?;
-    let is_running = running.contains(&requested.name);
-    let config = plan.config(requested, is_running)?;
-    if root.is_live() {
-        plan.report.warnings.extend(selinux::check(&config, &binary)?);
-        plan.directory(&config.source, config.kind)?;
-        plan.directory(&config.mountpoint, config.kind)?;
-        require_no_idmapped_bind(&config)?;
+    let policies = policy::plan(root, flags, &running, &mut plan.report.warnings)?;
+    root.require_changeable()?;
+    let configs: Vec<_> = policies.iter().map(|policy| policy.config.clone()).collect();
+
+    let directories: Vec<_> = configs.iter().map(|config| root.directories(config)).collect();
+    let points: Vec<_> = directories.iter().map(|[_, mountpoint]| mountpoint.as_path()).collect();
+    let binary = binary::choose(root, origin, &points, &mut plan.steps, &mut plan.report.warnings)?;
+    let is_binary_new = !plan.steps.is_empty();
+    for policy in policies {
+        require_own_files_outside(root, &policy.config, &binary)?;
+        plan.mount(policy, &binary)?;
     }
     let before_units = plan.steps.len();
-    plan.units(&config, &binary)?;
+    plan.units(&configs, &binary)?;
     if root.is_live() {
         let units_change = plan.steps.len() > before_units;
         plan.steps.extend(units_change.then_some(InstallStep::DaemonReload));
-        plan.service(&config, is_running, units_change)?;
+        for config in &configs {
+            let (is_running, warnings) =
+                (running.contains(&config.name), &mut plan.report.warnings);
+            let must_restart = units_change || is_binary_new;
+            plan.steps.extend(service::plan(config, is_running, must_restart, warnings)?);
+        }
     }
 
     let InstallPlan { steps, mut report, .. } = plan;
-    report.cost_of_failure = cost_of_failure(&config);
-    report.cost_of_failure.iter().filter(|_| !steps.is_empty()).for_each(|it| announce(it));
+    let costs: Vec<_> = configs.iter().filter_map(cost_of_failure).collect();
+    costs.iter().filter(|_| !steps.is_empty()).for_each(|cost| announce(cost));
+    report.cost_of_failure = costs.into_iter().next();
     if !root.dry_run {
         // Every instance gets the new unit.
-        if !running.is_empty() && steps.iter().any(|it| matches!(it, InstallStep::DaemonReload)) {
+        let reloads = steps.iter().any(|step| matches!(step, InstallStep::DaemonReload));
+        if reloads && !running.is_empty() {
             stop_post::write().cannot("write /run/execfs/stop-post")?;
         }
-        step::apply_all_or_none(&steps, || if root.is_live() { check(&config) } else { Ok(()) })?;
+        let mut started = configs.iter().filter(|_| root.is_live());
+        step::apply_all_or_none(&steps, || started.try_for_each(service::require_serving))?;
     }
     report.add_steps(steps);
-    report.unit = Some(unit);
-    report.serving = root.is_live() && (is_running || !root.dry_run);
-    if root.is_live() {
-        report.warnings.extend(no_takeover(&config.name));
-        let source = &registry::resolve(&config.source);
-        let mountpoint = &registry::resolve(&config.mountpoint);
-        let live = record_of(&config.name).filter(|_| report.serving).map(|record| record.device);
-        let target = MountTarget { source, mountpoint, live };
-        report.restarts = Restarts::after_mount(config.kind, target)?;
+    report.serving = root.is_live();
+    for config in &configs {
+        report.add_unit(unit_of(&config.name));
+        if root.is_live() {
+            let is_serving = running.contains(&config.name) || !root.dry_run;
+            report.serving &= is_serving;
+            report.warnings.extend(no_takeover(&config.name));
+            let [source, mountpoint] = &root.directories(config);
+            let live = record_of(&config.name).filter(|_| is_serving).map(|record| record.device);
+            let target = MountTarget { source, mountpoint, live };
+            let restarts = Restarts::after_mount(config.kind, target)?;
+            report.restarts.needs_restart.extend(restarts.needs_restart);
+            report.restarts.mounts_parent.extend(restarts.mounts_parent);
+        }
     }
     Ok(report)
+}
+
+/// The daemon checks this too before a new mount, but not in an image, a dry run or a takeover.
+fn require_own_files_outside(root: &InstallRoot, config: &Config, binary: &Path) -> Result<()> {
+    let top = root.path("/");
+    let [source, mountpoint] = root.directories(config).map(|dir| match root.is_live() {
+        true => dir,
+        false => own_files::resolve_until(&top, &dir, &[]),
+    });
+    own_files::require_programs_outside(&top, binary, Some(unit::PATH.as_ref()), &mountpoint)?;
+    let policy_file = InstallRoot::HOST.config(&config.name);
+    own_files::require_data_outside(&top, config, Some(&policy_file), [&source, &mountpoint])
 }
 
 fn cost_of_failure(config: &Config) -> Option<String> {
@@ -105,53 +127,22 @@ fn no_takeover(name: &str) -> Option<String> {
     Some(format!("no-takeover: {why}. `execfs doctor` has the remedy"))
 }
 
-/// The configuration for `flags`, and its warnings. An image's files need not be root's yet.
-fn read(root: &InstallRoot, flags: &Flags) -> Result<(Config, Vec<String>)> {
-    let loaded = match root.is_live() {
-        true => config::load(flags),
-        false => config::load_untrusted(flags),
-    };
-    loaded.map(|loaded| (loaded.config, loaded.warnings))
-}
-
 impl InstallPlan<'_> {
-    /// Plans the configuration file, and returns what it will say.
-    fn config(&mut self, requested: Config, is_running: bool) -> Result<Config> {
-        let file = ManagedFile::read(self.root.config(&requested.name))?;
-        let is_kept = matches!(file.state, FileState::UserEdited);
-        let is_installed = is_running || self.root.enabled().contains(&requested.name);
-        let mut config = requested.clone();
-        if is_kept || is_installed && matches!(file.state, FileState::Unedited(_)) {
-            let flags = Flags {
-                config: Some(file.path.clone()),
-                name: Some(requested.name.clone()),
-                ..Flags::default()
-            };
-            let (present, _) = read(self.root, &flags)?;
-            let path = RawName::new(&file.path);
-            if self.directories(&present) != self.directories(&requested) {
-                let [source, point] = [&present.source, &present.mountpoint].map(RawName::new);
-                return Err(Error::usage(format!("{path} is for {source}, mounted at {point}")).next(
-                    "give this mount another --name, or uninstall that one and move its file away",
-                ));
-            }
-            if is_kept && present != requested {
-                let warning =
-                    format!("{path} has been edited, so it is used, and the options are not");
-                self.report.warnings.push(warning);
-                config = present;
-            }
+    /// Plans the policy file, and the directories that the mount needs.
+    fn mount(&mut self, policy: PlannedPolicy, binary: &Path) -> Result<()> {
+        self.report.policy_changes.extend(policy.change());
+        let PlannedPolicy { config, file, stored } = policy;
+        // A file that already says the same stays as it is, whichever release wrote it.
+        if stored.as_ref() != Some(&config) || matches!(file.state, FileState::UserEdited) {
+            self.write_file(file, &policy_file::to_toml(&config));
         }
-        self.write_file(file, &config.to_toml());
-        Ok(config)
-    }
-
-    fn directories(&self, config: &Config) -> [PathBuf; 2] {
-        let resolve = |path: &PathBuf| match self.root.is_live() {
-            true => registry::resolve(path),
-            false => path.clone(),
-        };
-        [&config.source, &config.mountpoint].map(resolve)
+        if self.root.is_live() {
+            self.report.warnings.extend(selinux::check(&config, binary)?);
+            self.directory(&config.source, config.kind)?;
+            self.directory(&config.mountpoint, config.kind)?;
+            require_no_idmapped_bind(&config)?;
+        }
+        Ok(())
     }
 
     /// Plans the source or the mount point.
@@ -184,7 +175,8 @@ impl InstallPlan<'_> {
         Ok(())
     }
 
-    fn units(&mut self, config: &Config, binary: &Path) -> Result<()> {
+    /// Plans the unit that all mounts share, and then the instance of each.
+    fn units(&mut self, configs: &[Config], binary: &Path) -> Result<()> {
         let root = self.root;
         let text = unit::for_binary(binary)?;
         let file = ManagedFile::read(root.path(UNIT))?;
@@ -201,11 +193,16 @@ impl InstallPlan<'_> {
         if let FileState::Unedited(before) = transient.state {
             self.steps.push(InstallStep::Remove { path: transient.path, before });
         }
+        let unit_file = Path::new(packaged.unwrap_or(UNIT));
+        configs.iter().try_for_each(|config| self.instance(config, binary, unit_file))
+    }
 
+    fn instance(&mut self, config: &Config, binary: &Path, unit_file: &Path) -> Result<()> {
+        let root = self.root;
         let log_dir = config.log.parent().unwrap_or(&config.log);
         let mut needed = vec![binary.to_owned(), log_dir.to_owned()];
-        needed.extend(self.directories(config));
-        let drop_in = unit::drop_in(&needed, config.kind) + unit::for_this_kernel();
+        needed.extend(root.directories(config));
+        let drop_in = unit::drop_in(&needed, config.kind) + unit::for_kernel(root);
         self.write_file(ManagedFile::read(root.drop_in(&config.name))?, &drop_in);
 
         let links = unit::wanted_by()
@@ -213,8 +210,7 @@ impl InstallPlan<'_> {
             .map(|wanted_by| root.link(wanted_by, &config.name));
         let links: Vec<_> = links.filter(|link| !link.is_symlink()).collect();
         if !links.is_empty() {
-            let unit = unit_name::instance(&config.name);
-            let target = packaged.unwrap_or(UNIT).into();
+            let (unit, target) = (unit_of(&config.name), unit_file.into());
             self.steps.push(InstallStep::Enable { unit, links, target });
         }
         Ok(())
@@ -230,57 +226,6 @@ impl InstallPlan<'_> {
         };
         path.parent().inspect(|dir| step::make_directories(&mut self.steps, dir));
         self.steps.push(InstallStep::Write { path, text, before });
-    }
-
-    /// Plans whatever leaves a daemon running on the new files.
-    fn service(&mut self, config: &Config, is_running: bool, units_change: bool) -> Result<()> {
-        let unit = unit_name::instance(&config.name);
-        let Some(record) = record_of(&config.name).filter(|_| is_running) else {
-            // Undoing a start stops the unit, which would be wrong for one that was running.
-            let step = if is_running { InstallStep::Restart } else { InstallStep::Start };
-            self.steps.push(step(unit));
-            return Ok(());
-        };
-        if health::check(&record.mountpoint, record.device)? == Health::Unmounted {
-            self.end_old_daemon(&config.name, &record)?;
-            self.steps.push(InstallStep::Start(unit));
-            return Ok(());
-        }
-        let is_current = match control::status(record.device) {
-            Ok(status) => {
-                if config.context != status.config.context {
-                    let warning = format!("the new context needs a stop and a start of {unit}");
-                    self.report.warnings.push(warning);
-                }
-                is_in_force(config, status.config) && !is_replaced(status.pid)
-            }
-            // Whoever asks for a dry run need not be root.
-            Err(_) => !nix::unistd::geteuid().is_root(),
-        };
-        self.steps.extend((units_change || !is_current).then_some(InstallStep::Restart(unit)));
-        Ok(())
-    }
-
-    /// For a daemon whose mount was lazily unmounted. A restart would take over that same mount,
-    /// and a stop would cut off its users and could not be undone. So it must exit by itself,
-    /// unless it stays only for containers that mount a parent, and may never restart.
-    fn end_old_daemon(&mut self, name: &str, record: &MountRecord) -> Result<()> {
-        let unit = unit_name::instance(name);
-        let restarts = Restarts::after_unmount(record, Some(record.device))?;
-        let has_exited = || systemctl::running(self.root).is_ok_and(|names| !names.contains(name));
-        let user = match restarts.needs_restart.iter().find(|it| it.hold == BindState::Attached) {
-            Some(holder) => holder.to_string(),
-            None if restarts.is_held() => {
-                self.steps.push(InstallStep::Stop(unit));
-                return Ok(());
-            }
-            None if wait_until(Duration::from_secs(5), has_exited) => return Ok(()),
-            None => "whatever has a file open on it".into(),
-        };
-        Err(Error::failed(format!(
-            "{unit} was uninstalled or unmounted, and is still serving {user}"
-        ))
-        .next(format!("restart what uses the mount, or cut it off with `systemctl stop {unit}`")))
     }
 }
 
@@ -302,32 +247,4 @@ fn require_no_idmapped_bind(config: &Config) -> Result<()> {
          that the consumer's hostPath",
         word(&config.source)
     )))
-}
-
-/// Compares only the settings that a restart can change.
-fn is_in_force(config: &Config, in_force: Config) -> bool {
-    let Config { source, mountpoint, context, .. } = config.clone();
-    *config == Config { source, mountpoint, context, ..in_force }
-}
-
-/// Whether the file that the daemon was started from has been upgraded.
-fn is_replaced(daemon: Pid) -> bool {
-    let exe = Process::open(daemon).and_then(|daemon| daemon.read_link("exe"));
-    exe.is_ok_and(|exe| exe.as_bytes().ends_with(b" (deleted)"))
-}
-
-/// Checks that the mount works on the host, which an edited unit can prevent.
-fn check(config: &Config) -> Result<()> {
-    let unit = unit_name::instance(&config.name);
-    let health = match record_of(&config.name) {
-        Some(record) => health::check(&record.mountpoint, record.device)?,
-        None => Health::Unmounted,
-    };
-    (health == Health::Serving).then_some(()).ok_or_else(|| {
-        Error::failed(format!(
-            "{unit} started, but {} is {health}",
-            RawName::new(&config.mountpoint)
-        ))
-        .next(format!("see `systemctl cat {unit}` and `journalctl -u {unit}`"))
-    })
 }

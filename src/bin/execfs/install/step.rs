@@ -1,5 +1,6 @@
 //! One change to the host, and how to undo it.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -14,8 +15,16 @@ use crate::host::systemd::systemctl;
 use crate::model::{Context, RawName, Result};
 use crate::sys::{atomic_write, file};
 
+/// This leads to the running program even where its path does not, as on a pod's host.
+pub const OWN_BINARY: &str = "/proc/self/exe";
+
 pub enum InstallStep {
     MakeDirectory(PathBuf),
+    /// Copies the running program to `path`, in place of the file `before`.
+    CopyBinary {
+        path: PathBuf,
+        before: Option<File>,
+    },
     Write {
         path: PathBuf,
         text: String,
@@ -49,6 +58,9 @@ impl InstallStep {
         let (action, target) = self.describe();
         let done = match self {
             Self::MakeDirectory(path) => make_directory(path),
+            Self::CopyBinary { path, .. } => {
+                File::open(OWN_BINARY).and_then(|own| write_program(path, &own))
+            }
             Self::Write { path, text, .. } => write(path, text),
             Self::Remove { path, .. } => remove(path),
             Self::Enable { links, target, .. } => {
@@ -67,7 +79,10 @@ impl InstallStep {
     fn undo(&self) -> Result<()> {
         let undone = match self {
             Self::MakeDirectory(path) => fs::remove_dir(path),
-            Self::Write { path, before: None, .. } => fs::remove_file(path),
+            Self::CopyBinary { path, before: Some(file) } => write_program(path, file),
+            Self::CopyBinary { path, before: None } | Self::Write { path, before: None, .. } => {
+                fs::remove_file(path)
+            }
             Self::Write { path, before: Some(text), .. } | Self::Remove { path, before: text } => {
                 let is_intact = fs::read_to_string(path).is_ok_and(|present| present == *text);
                 if is_intact { Ok(()) } else { write(path, text) }
@@ -92,7 +107,9 @@ impl InstallStep {
     /// The path that this step creates.
     fn new_path(&self) -> Option<&Path> {
         match self {
-            Self::MakeDirectory(path) | Self::Write { path, before: None, .. } => Some(path),
+            Self::MakeDirectory(path)
+            | Self::CopyBinary { path, before: None }
+            | Self::Write { path, before: None, .. } => Some(path),
             _ => None,
         }
     }
@@ -100,6 +117,7 @@ impl InstallStep {
     fn describe(&self) -> (&'static str, RawName) {
         match self {
             Self::MakeDirectory(path) => ("mkdir", RawName::new(path)),
+            Self::CopyBinary { path, .. } => ("copy", RawName::new(path)),
             Self::Write { path, before: None, .. } => ("write", RawName::new(path)),
             Self::Write { path, .. } => ("update", RawName::new(path)),
             Self::Remove { path, .. } => ("remove", RawName::new(path)),
@@ -155,9 +173,13 @@ pub fn is_missing(path: &Path) -> bool {
 }
 
 fn write(path: &Path, text: &str) -> io::Result<()> {
-    let write =
-        |mut file: &fs::File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+    let write = |mut file: &File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
     atomic_write::replace_with(path, 0o644, write).map(drop)
+}
+
+fn write_program(path: &Path, mut program: &File) -> io::Result<()> {
+    let copy = |mut file: &File| io::copy(&mut program, &mut file).and_then(|_| file.sync_all());
+    atomic_write::replace_with(path, 0o755, copy).map(drop)
 }
 
 fn make_directory(path: &Path) -> io::Result<()> {

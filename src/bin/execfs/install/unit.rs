@@ -3,11 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use crate::host::systemd::InstallRoot;
 use crate::model::{Error, RawName, Result};
 use crate::plugin::{self, Kind};
 use crate::sys::pidfd;
 
 const SHIPPED: &str = include_str!("../../../../systemd/execfs@.service");
+
+/// systemd's own `PATH` for a service, where the unit's cleanup script finds its programs.
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The shipped unit, made to run exactly `binary`.
 pub fn for_binary(binary: &Path) -> Result<String> {
@@ -34,7 +38,11 @@ pub fn wanted_by() -> impl Iterator<Item = &'static str> {
 
 /// The services of the kind's consumers that the shipped unit does not name.
 pub fn other_services(kind: Kind) -> impl Iterator<Item = &'static str> {
-    plugin::facts(kind).services.iter().copied().filter(|&it| wanted_by().all(|named| named != it))
+    plugin::facts(kind)
+        .services
+        .iter()
+        .copied()
+        .filter(|&service| wanted_by().all(|named| named != service))
 }
 
 fn values(key: &str) -> impl Iterator<Item = &'static str> {
@@ -50,8 +58,9 @@ pub fn drop_in(paths: &[PathBuf], kind: Kind) -> String {
     other_services(kind).fold(head, |text, service| format!("{text}Before={service}\n"))
 }
 
-/// The rest of the drop-in. The shipped unit leaves out what only an older kernel needs.
-pub fn for_this_kernel() -> &'static str {
+/// The rest of the drop-in. The shipped unit leaves out what only an older kernel needs, and an
+/// image may boot any kernel.
+pub fn for_kernel(root: &InstallRoot) -> &'static str {
     const CONNECTOR: &str = "
 [Service]
 # Before Linux 6.15, exit statuses come from the netlink process connector. One thread joins the
@@ -60,7 +69,7 @@ CapabilityBoundingSet=CAP_NET_ADMIN
 RestrictAddressFamilies=AF_NETLINK
 RestrictNamespaces=net
 ";
-    if pidfd::reports_exit() { "" } else { CONNECTOR }
+    if root.is_live() && pidfd::reports_exit() { "" } else { CONNECTOR }
 }
 
 /// `path` as one word of a unit file, if it can be one.

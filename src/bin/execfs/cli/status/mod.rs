@@ -39,7 +39,7 @@ pub struct Args {
     json: bool,
 
     /// Print metrics, for node_exporter's textfile collector
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with = "json", hide_short_help = true)]
     prometheus: bool,
 }
 
@@ -61,6 +61,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(output::exit_status(is_up))
 }
 
+/// What `status --prometheus` prints.
+pub fn metrics() -> Result<String> {
+    let reports = status::gather(None)?;
+    output::collect(|out| prometheus::write(out, status::is_up(&reports), &reports))
+}
+
 fn to_json(report: &MountReport) -> Value {
     let MountStatus { source, mountpoint, record, unit, health, daemon, .. } = &report.mount;
     let consumer = |(Consumer { label, watch, .. }, hold): &(Consumer, BindState)| {
@@ -80,6 +86,7 @@ fn to_json(report: &MountReport) -> Value {
         json!({
             "version": status.version,
             "pid": status.pid,
+            "binary_replaced": report.mount.has_replaced_binary(),
             "mounted": status.mounted,
             "started": status.started,
             "takeovers": status.takeovers,
@@ -102,7 +109,7 @@ fn to_json(report: &MountReport) -> Value {
         "config": report.mount.config_file().map(RawName::new),
         "log": record.as_ref().map(|record| RawName::new(&record.log)),
         "daemon": reply,
-        "daemon_error": daemon.as_ref().and_then(|it| it.as_ref().err()).map(Error::to_string),
+        "daemon_error": daemon.as_ref().and_then(|reply| reply.as_ref().err()).map(Error::to_string),
         "consumers": report.consumers.iter().map(consumer).collect::<Vec<_>>(),
     })
 }

@@ -37,8 +37,15 @@ pub(super) fn write(out: &mut dyn Write, is_up: bool, reports: &[MountReport]) -
         BindState::ALL.map(|hold| labelled("hold", hold, count(hold) as u64)).into()
     })?;
     page.family("stale_watches", "Consumers that can miss a new driver.", |report| {
-        plain(report.consumers.iter().filter(|(it, _)| it.watch.is_stale()).count() as u64).into()
+        plain(report.consumers.iter().filter(|(consumer, _)| consumer.watch.is_stale()).count()
+            as u64)
+        .into()
     })?;
+    page.family(
+        "binary_replaced",
+        "1 if the daemon runs a binary that has been replaced.",
+        |report| plain(report.mount.has_replaced_binary()).into(),
+    )?;
     page.of_daemon("info", "The mount's source and the daemon's version.", |status| {
         let source = label("source", RawName::new(&status.config.source));
         [Sample(source + &label("version", &status.version), 1)]
@@ -62,7 +69,9 @@ pub(super) fn write(out: &mut dyn Write, is_up: bool, reports: &[MountReport]) -
         plain(status.config_error.is_none())
     })?;
     page.of_daemon("feature", "Whether an optional feature works here.", |status| {
-        FEATURES.each_ref().map(|it| labelled("feature", it.name, (it.is_in)(&status.features)))
+        FEATURES
+            .each_ref()
+            .map(|feature| labelled("feature", feature.name, (feature.is_in)(&status.features)))
     })?;
     page.of_daemon("execs_total", "Exec attempts, by outcome.", |status| {
         let count = |outcome| status.counters.outcomes.get(&outcome).copied().unwrap_or_default();

@@ -14,9 +14,8 @@ use crate::host::mount_users::BindState;
 use crate::host::status::MountReport;
 use crate::log::record::{Event, Record};
 use crate::log::write::Counters;
-use crate::model::acl::Principal;
 use crate::model::{Outcome, RawName};
-use crate::policy::{Access, Grant};
+use crate::policy_file;
 use crate::sys::mount::health::Health;
 
 /// Lines with a heading, which is not repeated.
@@ -62,7 +61,7 @@ impl Rows {
         rows.add("source", format_args!("{}{layout}", RawName::new(&mount.source)));
         rows.add("kind", mount.kind);
         mount.unit.iter().for_each(|unit| rows.add("unit", RawName::new(unit)));
-        mount.record.iter().for_each(|it| rows.add("log", RawName::new(&it.log)));
+        mount.record.iter().for_each(|record| rows.add("log", RawName::new(&record.log)));
         match &mount.daemon {
             Some(Ok(status)) => rows.add_daemon(report, status),
             Some(Err(error)) => rows.add("daemon", error),
@@ -96,6 +95,15 @@ impl Rows {
         }
         self.add("uptime", age(status.mounted));
         self.add("daemon", format!("pid {pid}, version {version}, up {}", age(status.started)));
+        if report.mount.has_replaced_binary() {
+            self.add(
+                "daemon",
+                paint(Style::Warning, "its binary has been replaced since it started"),
+            );
+            for command in report.mount.upgrade_commands() {
+                self.add("daemon", format_args!("  to run the new one: {command}"));
+            }
+        }
         self.add("takeovers", takeovers);
         if let Some(why) = &status.no_takeover {
             let words = format!("no-takeover: {why}; see `execfs doctor`");
@@ -106,7 +114,9 @@ impl Rows {
         let origin = file.map_or(RawName::new("the command line"), RawName::new);
         let none = if status.config.grants.is_empty() { "no grant, " } else { "" };
         self.add("policy", format_args!("{none}from {origin}"));
-        status.config.grants.iter().for_each(|it| self.add("policy", grant(it)));
+        for grant in &status.config.grants {
+            self.add("policy", policy_file::describe(grant));
+        }
         if let Some(error) = status.config_error.as_ref().and_then(|error| error.lines().next()) {
             self.add("policy", paint(Style::Warning, format!("the file is not in force: {error}")));
         }
@@ -134,22 +144,6 @@ fn needs(feature: &Feature) -> String {
     kernel.as_deref().into_iter().chain(feature.needs).collect::<Vec<_>>().join(", ")
 }
 
-fn grant(grant: &Grant) -> String {
-    let who = |principal| match principal {
-        Principal::User(uid) => format!("uid {uid}"),
-        Principal::Group(gid) => format!("gid {gid}"),
-    };
-    let who: Vec<_> = grant.principals().map(who).collect();
-    let verb = if grant.access == Access::Execute { "execute" } else { "read" };
-    let paths: Vec<_> = grant.paths.iter().map(ToString::to_string).collect();
-    let (name, paths) = (RawName::new(&grant.name), RawName::new(paths.join(", ")));
-    let only = match grant.workloads.is_narrowed() {
-        true => format!(", only in the {}", grant.workloads),
-        false => String::new(),
-    };
-    format!("{name}: {} may {verb} {paths}{only}", who.join(", "))
-}
-
 fn execs(counters: &Counters) -> String {
     if counters.outcomes.is_empty() {
         return "none yet, which is no fault: an idle or standby consumer runs no plugin".into();
@@ -167,8 +161,12 @@ fn execs(counters: &Counters) -> String {
 fn failure(line: &Record) -> String {
     let what = match &line.event {
         Event::Exec(exec) => {
-            let workload =
-                exec.caller.workload.describe().map(|it| format!(" in {it}")).unwrap_or_default();
+            let workload = exec
+                .caller
+                .workload
+                .describe()
+                .map(|names| format!(" in {names}"))
+                .unwrap_or_default();
             format!("{} as uid {}{workload}: {}", exec.path, exec.caller.uid, exec.diagnosis.cause)
         }
         Event::Exit(exit) => match (&exit.signal, exit.status) {

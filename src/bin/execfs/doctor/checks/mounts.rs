@@ -9,7 +9,7 @@ use crate::host::blindness::Blindness;
 use crate::host::consumer::Consumer;
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::{MountUser, SEPARATE_MOUNTPOINT, unbind_command};
-use crate::host::systemd::unit_name;
+use crate::host::systemd::mount_name_of;
 use crate::model::{Cause, RawName, word};
 use crate::sys::mount::health::Health;
 
@@ -48,6 +48,7 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
             Finding::warning(Cause::LogUnwritable, detail, remedy).at(&status.config.log)
         }));
     }
+    list.findings.extend(facts.has_replaced_binary.then(|| replaced_binary(mount)));
     list.findings.extend(takeover::check(mount, facts.daemon_service.as_deref()));
     // Without a reply from the daemon, the grants are not known.
     if !matches!(mount.daemon, Some(Err(_))) {
@@ -113,6 +114,17 @@ fn idmapped_volume(holder: &MountUser) -> Finding {
     Finding::fault(Cause::IdmappedVolume, detail, remedy)
 }
 
+fn replaced_binary(mount: &MountStatus) -> Finding {
+    let detail =
+        "The daemon's binary has been replaced since it started, so the old one still serves.";
+    let advice = match mount.unit {
+        Some(_) => "Have the new binary take the mount over. The policy stays as it is.",
+        None => "Mount it again, and restart what binds it.",
+    };
+    let remedy = Remedy::new(advice).with_commands(mount.upgrade_commands());
+    Finding::warning(Cause::ReplacedBinary, detail, remedy).at(&mount.mountpoint)
+}
+
 fn blind_log(blindness: Blindness) -> Finding {
     let detail = format!("Failed execs leave no line in the log, since {blindness}.");
     let advice = match blindness {
@@ -148,7 +160,7 @@ pub fn unhealthy_for_consumer(snapshot: &Snapshot, consumer: &Consumer) -> Optio
 fn no_unit(mount: &MountStatus, facts: &MountFacts) -> Finding {
     let detail = "No enabled unit makes this mount, so it will be gone after a reboot.";
     let remedy = match &facts.daemon_service {
-        Some(unit) if unit_name::name_of(unit).is_some() => Remedy::new("Enable its unit.")
+        Some(unit) if mount_name_of(unit).is_some() => Remedy::new("Enable its unit.")
             .with_commands([format!("systemctl enable {}", word(unit))]),
         _ => Remedy::new("Stop it, and run `execfs install` with the same options."),
     };

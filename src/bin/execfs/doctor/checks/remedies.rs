@@ -8,9 +8,10 @@ use crate::doctor::snapshot::Snapshot;
 use crate::host::consumer::{Consumer, VolumeSource};
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::{BindState, SEPARATE_MOUNTPOINT};
-use crate::model::{RawName, word};
+use crate::model::{RawName, Workload, word};
 use crate::plugin::Kind;
 use crate::policy::{Grant, Workloads};
+use crate::policy_file;
 use crate::sys::mount::health::Health;
 
 /// How to let `consumer` run these files, or every plugin. The paths are the host's.
@@ -27,15 +28,38 @@ pub fn grant(snapshot: &Snapshot, consumer: &Consumer, wanted: Option<&[&Path]>)
         snapshot.host.mounts.iter().filter_map(|mount| Some((mount, consumer.hold(mount)?)));
     match holds.find(applies) {
         _ if is_idmapped(consumer) => without_idmapping(),
-        Some((mount, BindState::Attached)) => add_grant(snapshot.kind, consumer, mount, wanted),
+        Some((mount, BindState::Attached)) => add_grant(snapshot, consumer, mount, wanted),
         Some((mount, _)) => attach(consumer, mount),
         None => install(snapshot, consumer, directory),
     }
 }
 
-/// A consumer in a pod gets a grant for that pod alone.
-fn workloads(consumer: &Consumer) -> Workloads {
-    consumer.label.workload.pod.as_ref().map(Workloads::like_pod).unwrap_or_default()
+/// A consumer in a pod gets a grant for that pod alone, and for its like on the other nodes.
+fn workloads(consumer: &Consumer, host_name: &str) -> Workloads {
+    let workload = &consumer.label.workload;
+    let Some(pod) = &workload.pod else { return Workloads::default() };
+    let name = pod.to_string();
+    let glob = |stem| format!("{}-*", glob::Pattern::escape(stem)).try_into().ok();
+    match without_node_name(&name, workload, host_name).and_then(glob) {
+        Some(glob) => Workloads { pods: vec![glob], ..Workloads::default() },
+        None => Workloads::like_pod(pod),
+    }
+}
+
+/// The kubelet adds its node's name to that of a static pod, and gives it a uid with no dashes.
+fn without_node_name<'a>(pod: &'a str, workload: &Workload, host_name: &str) -> Option<&'a str> {
+    workload.pod_uid.as_ref().filter(|uid| !uid.as_bytes().contains(&b'-'))?;
+    // The node's name is usually the host's, with or without its domain.
+    let host = host_name.split('.').next()?.to_ascii_lowercase();
+    let by_host = pod.rsplit_once(&format!("-{host}"));
+    let by_host = by_host.filter(|(_, domain)| domain.is_empty() || domain.starts_with('.'));
+    // If it is not, the control plane's pods are named after their containers.
+    let by_container = || {
+        let stem = format!("{}/{}", pod.split_once('/')?.0, workload.container_name.as_ref()?);
+        pod.split_at_checked(stem.len())
+            .filter(|(start, rest)| *start == stem && rest.starts_with('-'))
+    };
+    by_host.or_else(by_container).map(|(stem, _)| stem)
 }
 
 fn is_idmapped(consumer: &Consumer) -> bool {
@@ -82,7 +106,7 @@ fn install(snapshot: &Snapshot, consumer: &Consumer, directory: &Path) -> Remedy
         );
     }
     options += &format!(" --allow {}", consumer.label.uid);
-    for pod in workloads(consumer).pods {
+    for pod in workloads(consumer, &snapshot.host_name).pods {
         options += &format!(" --pod {}", word(pod.to_string()));
     }
     if snapshot.kind != Kind::default() {
@@ -110,7 +134,7 @@ fn install(snapshot: &Snapshot, consumer: &Consumer, directory: &Path) -> Remedy
 }
 
 fn add_grant(
-    kind: Kind,
+    snapshot: &Snapshot,
     consumer: &Consumer,
     mount: &MountStatus,
     wanted: Option<&[&Path]>,
@@ -130,10 +154,11 @@ fn add_grant(
     let mut grant = Grant::execute(
         names.find(|name| in_force.iter().all(|it| it.name != *name)).unwrap_or_default(),
         vec![uid],
-        exact.unwrap_or_else(|| kind.protocol().default_paths()),
+        exact.unwrap_or_else(|| snapshot.kind.protocol().default_paths()),
     );
-    grant.workloads = workloads(consumer);
-    let lines: Vec<_> = grant.to_toml().lines().map(|line| RawName::new(line).shell()).collect();
+    grant.workloads = workloads(consumer, &snapshot.host_name);
+    let lines: Vec<_> =
+        policy_file::grant_to_toml(&grant).lines().map(|line| RawName::new(line).shell()).collect();
     Remedy::new("Add a grant to the policy. The consumer needs no restart.").with_commands([
         format!(r"printf '%s\n' '' {} >>{}", lines.join(" "), word(file)),
         format!("execfs reload {}", word(&mount.mountpoint)),

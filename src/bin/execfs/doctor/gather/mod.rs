@@ -78,6 +78,7 @@ fn snapshot(options: &DoctorOptions, kind: Kind, host: HostMounts) -> Result<Sna
         named_source: directory.map(source_behind),
         platform: platform::detect(),
         has_systemd: InstallRoot::HOST.has_systemd(),
+        host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
         kernel: kernel(),
         host,
         running: found.consumers.iter().map(|it| it.consumer.clone()).collect(),

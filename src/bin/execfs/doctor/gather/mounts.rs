@@ -34,6 +34,7 @@ pub fn facts(mount: &MountStatus, host: &HostMounts) -> Result<MountFacts> {
         daemon_service: daemon.as_ref().and_then(mount_users::service),
         stale_source: StaleSource::find(mount, &host.table),
         blindness: mount.status().and_then(|status| Blindness::of(status.pid)),
+        has_replaced_binary: mount.has_replaced_binary(),
         hung: hung_calls(mount),
     })
 }

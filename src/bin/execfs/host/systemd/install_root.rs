@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::unit_name;
-use crate::daemon::require_root;
+use super::{mount_name_of, unit_of};
+use crate::config::Config;
+use crate::daemon::{registry, require_root};
 use crate::model::{Error, RawName, Result};
 
 const CONFIG_DIR: &str = "/etc/execfs";
@@ -33,16 +34,19 @@ impl InstallRoot {
                     .next("give --root the top directory of the image")
             })
         };
-        let site = Self { image: image.map(resolve).transpose()?, dry_run };
-        if site.is_live() && !dry_run {
-            require_root("install or remove a service")?;
-            if !site.has_systemd() {
-                return Err(Error::failed("systemd is not running on this host").next(
-                    "have your own supervisor run `execfs mount`, or use --root for an image",
-                ));
-            }
+        Ok(Self { image: image.map(resolve).transpose()?, dry_run })
+    }
+
+    /// A change to this host takes root and systemd.
+    pub fn require_changeable(&self) -> Result<()> {
+        if !self.is_live() || self.dry_run {
+            return Ok(());
         }
-        Ok(site)
+        require_root("install or remove a service")?;
+        self.has_systemd().then_some(()).ok_or_else(|| {
+            Error::failed("systemd is not running on this host")
+                .next("have your own supervisor run `execfs mount`, or use --root for an image")
+        })
     }
 
     pub fn is_live(&self) -> bool {
@@ -65,17 +69,24 @@ impl InstallRoot {
         Some(Path::new("/").join(path.strip_prefix(self.image.as_ref()?).ok()?))
     }
 
+    /// The source and the mount point. On this host, they have no symlink in them.
+    pub fn directories(&self, config: &Config) -> [PathBuf; 2] {
+        let resolve =
+            |dir: &PathBuf| if self.is_live() { registry::resolve(dir) } else { dir.clone() };
+        [&config.source, &config.mountpoint].map(resolve)
+    }
+
     pub fn config(&self, name: &str) -> PathBuf {
         self.path(CONFIG_DIR).join(format!("{name}.toml"))
     }
 
     pub fn drop_in(&self, name: &str) -> PathBuf {
-        self.path(UNIT_DIR).join(format!("{}.d/10-mounts.conf", unit_name::instance(name)))
+        self.path(UNIT_DIR).join(format!("{}.d/10-mounts.conf", unit_of(name)))
     }
 
-    /// The link by which `wanter` starts the instance, as `systemctl enable` makes it.
+    /// The link by which `wanted_by_unit` starts the instance, as `systemctl enable` makes it.
     pub fn link(&self, wanted_by_unit: &str, name: &str) -> PathBuf {
-        self.path(UNIT_DIR).join(format!("{wanted_by_unit}.wants")).join(unit_name::instance(name))
+        self.path(UNIT_DIR).join(format!("{wanted_by_unit}.wants")).join(unit_of(name))
     }
 
     /// Every such link, with the name of its instance.
@@ -83,7 +94,7 @@ impl InstallRoot {
         let wants = entries(&self.path(UNIT_DIR))
             .filter(|dir| dir.extension().is_some_and(|extension| extension == "wants"));
         let named =
-            |link: PathBuf| Some((unit_name::name_of(link.file_name()?.to_str()?)?.into(), link));
+            |link: PathBuf| Some((mount_name_of(link.file_name()?.to_str()?)?.into(), link));
         wants.flat_map(|dir| entries(&dir)).filter_map(named).collect()
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::{Command, Stdio};
 
 use super::install_root::InstallRoot;
-use super::unit_name;
+use super::mount_name_of;
 use crate::model::{Context, Error, Result};
 
 pub fn run(arguments: &[&str]) -> Result<String> {
@@ -19,13 +19,13 @@ pub fn run(arguments: &[&str]) -> Result<String> {
 }
 
 /// The names of the instances that have a daemon, or are between two.
-pub fn running(site: &InstallRoot) -> Result<BTreeSet<String>> {
-    if !site.has_systemd() {
+pub fn running(root: &InstallRoot) -> Result<BTreeSet<String>> {
+    if !root.has_systemd() {
         return Ok(BTreeSet::new());
     }
     let states = "--state=active,activating,reloading,deactivating";
     let list =
         run(&["list-units", "--plain", "--full", "--no-legend", states, "execfs@*.service"])?;
-    let names = list.lines().filter_map(|line| unit_name::name_of(line.split_whitespace().next()?));
+    let names = list.lines().filter_map(|line| mount_name_of(line.split_whitespace().next()?));
     Ok(names.map(String::from).collect())
 }

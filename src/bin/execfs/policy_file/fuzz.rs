@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::accounts::Accounts;
-use super::parse::parse;
-use super::settings::{Config, Flags};
+use super::to_toml;
+use crate::config::accounts::Accounts;
+use crate::config::{Config, Flags, parse};
 use crate::fuzz::{self, assert_fit_to_show};
 use crate::model::{FileKind, Gid, InodePerms, Mode, Perms, Uid};
 use crate::policy::Policy;
@@ -45,7 +45,7 @@ fn policy_file() {
                 assert_fit_to_show(&error.next_step.unwrap(), 256);
             }
             Ok(config) => {
-                assert_eq!(read(config.to_toml().as_bytes(), None).unwrap(), config);
+                assert_eq!(read(to_toml(&config).as_bytes(), None).unwrap(), config);
                 let json = serde_json::to_string(&config).unwrap();
                 assert_eq!(serde_json::from_str::<Config>(&json).unwrap(), config);
                 let secret = InodePerms {
