@@ -1,9 +1,25 @@
-# Example Prometheus rules for the metrics of `execfs status --prometheus`: see monitoring.md.
+# Example Prometheus rules for the metrics of `execfs doctor` and `execfs status`: see monitoring.md.
 groups:
   - name: execfs
     rules:
+      # These two need no mount. An installer may leave a plugin missing for a moment.
+      - alert: ExecfsDoctorFault
+        expr: execfs_doctor_findings{severity="fault"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "doctor finds the fault {{ $labels.cause }} ({{ $labels.kind }}). Run `execfs doctor` on the host."
+
+      - alert: ExecfsDoctorFailing
+        expr: execfs_doctor_success == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: doctor cannot examine the host, so a fault would go unreported. Run `execfs doctor` there.
+
+      # execfs_up is also 0 on a host that is meant to have no mount. Such a host has no execfs_mount_state.
       - alert: ExecfsDown
-        expr: execfs_up == 0
+        expr: execfs_up == 0 and ignoring (mount, state) execfs_mount_state
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -69,6 +85,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A restart or a crash would drop the mount. Run `execfs doctor` on the host.
+
+      - alert: ExecfsUpgradeUnfinished
+        expr: execfs_binary_replaced == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The binary was replaced, and the old daemon still serves. Run `execfs install` on the host.
 
       - alert: ExecfsPolicyNotLoaded
         expr: execfs_config_valid == 0

@@ -183,10 +183,9 @@ fn callers_cannot_add_series() {
 
 fn promtool_accepts_the_metrics() {
     let check = || {
-        let page = execfs(&["status", "--prometheus"]).stdout;
-        fs::write("page", &page).unwrap();
+        execfs(&["doctor", "--textfile", "page"]);
         sh("promtool check metrics <page");
-        page
+        fs::read_to_string("page").unwrap()
     };
     check();
     let mut mount = Mount::start("source", "a\"b\x1b", &[]);
@@ -226,7 +225,14 @@ fn the_timer_writes_the_metrics() {
     );
     assert!(first.contains("execfs_execs_total"), "{first}");
 
-    // The first release's unit lacks these capabilities.
+    // The unit's sandbox hides no finding from doctor.
+    put("source/a~b/b", 0o644, SCRIPT);
+    sh("systemctl restart execfs-metrics.service");
+    let doctor =
+        execfs(&["doctor", "--prometheus"]).exits(1).says("cause=\"not-executable\"").stdout;
+    assert!(page().unwrap().ends_with(&doctor), "{}\n{doctor}", page().unwrap());
+
+    // The unit of an older release lacks these capabilities.
     let _manager = StandIn::manager("source");
     sh("sed -i 's/ CAP_SETUID CAP_SETGID$//' /etc/systemd/system/execfs-metrics.service
         systemctl daemon-reload; systemctl restart execfs-metrics.service");
