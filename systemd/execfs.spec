@@ -52,4 +52,6 @@ fi
 %dir /usr/share/doc/execfs
 %license /usr/share/doc/execfs/LICENSE-*
 %doc /usr/share/doc/execfs/README.md
+%doc /usr/share/doc/execfs/CHANGELOG.md
 %doc /usr/share/doc/execfs/docs
+%doc /usr/share/doc/execfs/kubernetes
