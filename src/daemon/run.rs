@@ -14,7 +14,7 @@ use super::{diagnostics, new_mount, preflight, reload, stop_post, takeover, unmo
 use crate::config::Flags;
 use crate::log::record::{Event, StopReason};
 use crate::model::{Context, RawName, Result};
-use crate::sys::{creds, heap, mount, systemd, threads};
+use crate::sys::{creds, memory, mount, systemd, threads};
 
 /// How long a new daemon waits for its log before it sends READY=1.
 const START_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ const HAND_OVER: Signal = Signal::SIGUSR2;
 pub fn run(flags: Flags, create: bool) -> Result<(MountRecord, StopReason)> {
     preflight::require_root("mount")?;
     diagnostics::init();
-    heap::keep_small();
+    memory::keep_heap_small();
     creds::forbid_core_dumps().cannot("forbid core dumps")?;
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, HAND_OVER]);
     signals.thread_block().cannot("block signals")?;

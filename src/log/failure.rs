@@ -37,10 +37,10 @@ impl Event {
                 let is_ok = *outcome == Outcome::Started && *cause == Cause::Ok;
                 (!is_ok).then_some(Failure::Exec(&exec.diagnosis))
             }
-            Self::Exit(Exit { explanation: Some(it), .. }) => Some(Failure::Explained(it)),
+            Self::Exit(Exit { explanation: Some(known), .. }) => Some(Failure::Explained(known)),
             Self::Exit(Exit { status: Some(status), verb: Some(verb), .. })
                 if plugin::protocol_with_verb(verb)
-                    .is_some_and(|it| it.declines(verb, *status)) =>
+                    .is_some_and(|protocol| protocol.declines(verb, *status)) =>
             {
                 None
             }
@@ -55,7 +55,7 @@ impl Event {
         Some(match self {
             Self::Exec(exec) => LoggedCause::Exec(exec.diagnosis.cause.clone()),
             Self::Exit(exit) => match self.failure() {
-                Some(Failure::Explained(it)) => LoggedCause::Exec(it.cause.clone()),
+                Some(Failure::Explained(known)) => LoggedCause::Exec(known.cause.clone()),
                 Some(Failure::Signal(_)) => LoggedCause::Signal,
                 Some(_) => LoggedCause::ExitStatus,
                 None => LoggedCause::Exec(exit.status.map_or(Cause::Unknown, |_| Cause::Ok)),
@@ -80,7 +80,7 @@ impl<'a> Failure<'a> {
     pub fn detail(self) -> Option<Cow<'a, str>> {
         Some(match self {
             Self::Exec(exec) => exec.detail.as_deref()?.into(),
-            Self::Explained(it) => it.detail.as_str().into(),
+            Self::Explained(known) => known.detail.as_str().into(),
             Self::Signal(signal) => format!("It started, and then was killed by {signal}.").into(),
             Self::ExitStatus(n) => format!("It started, and then exited with status {n}.").into(),
         })
@@ -89,7 +89,7 @@ impl<'a> Failure<'a> {
     pub fn remedy(self) -> Option<&'a str> {
         Some(match self {
             Self::Exec(exec) => exec.remedy.as_deref()?,
-            Self::Explained(it) => &it.remedy,
+            Self::Explained(known) => &known.remedy,
             Self::Signal("SIGKILL" | "SIGTERM") => {
                 "Find out who ended it. If it always runs equally long, that is its caller's time limit."
             }

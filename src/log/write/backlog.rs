@@ -2,36 +2,40 @@
 //!
 //! It is a memfd, which systemd keeps for the next daemon. So it needs no disk and no room in `/run`.
 //! The file has a header, a ring of lines, and then the notes. New data goes into unused space, and
-//! counts only once [`Backlog::commit`] has written the header. SIGKILL cannot split that write,
-//! because it is within one page. A change to this layout needs a new name in systemd's store.
+//! counts only once [`Backlog::commit`] has been called. SIGKILL can come between any two stores, so
+//! there are two copies of the header, and one byte says which of them is in force.
+//!
+//! This is a stored format. Version 2 of the state has only the first copy, and that byte is 0.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::sync::atomic::{Ordering, fence};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
-use crate::log::record::Record;
-use crate::model::Uid;
+use crate::log::record::{NO_ID, Record};
+use crate::model::{Owner, Shares, Uid, Workload};
+use crate::sys::memory::SharedMapping;
 
 /// The largest page size, so that a hole in the ring frees whole pages.
-const PAGE: u64 = 64 << 10;
-const RING: Range<u64> = PAGE..PAGE + (8 << 20);
+const PAGE: usize = 64 << 10;
+/// Where each copy of the header is. It has three numbers, and a bit for each block at which a note
+/// starts.
+const HEADERS: [usize; 2] = [0, 2048];
+const NUMBERS_BYTES: usize = 24;
+/// Where the byte is that chooses between them.
+const CHOICE: usize = 4096;
+const RING: Range<usize> = PAGE..PAGE + (8 << 20);
 /// A note takes whole blocks, and starts with its length.
 const BLOCK: usize = 512;
 const BLOCKS: usize = 8192;
-/// Three numbers, and a bit for each block at which a note starts.
-const HEADER_BYTES: usize = 24 + BLOCKS / 8;
 
-/// For lines. One uid may take three quarters of what the others have left.
+/// For lines, which callers share.
 const CAPACITY: usize = 6 << 20;
 /// The part of that which only the daemon, root, granted execs and `exit` lines can take.
 const RESERVE: usize = 1 << 20;
-
-/// A caller, or `None` for the daemon.
-pub type Owner = Option<Uid>;
 
 /// The blocks of a note.
 #[derive(Debug)]
@@ -41,55 +45,63 @@ pub type Notes = Vec<(NoteId, Vec<u8>)>;
 
 pub struct Backlog {
     file: File,
+    bytes: SharedMapping,
     /// The lines, as positions that never wrap.
     lines: Range<u64>,
     /// Lost, and not yet in a `lost` line.
     pub lost: u64,
     note_starts: [u8; BLOCKS / 8],
-    /// Of each block. It is cut short only together with the file.
+    /// Of each block. The memory of those beyond its end has been given back.
     is_used: Vec<bool>,
+    /// Of each line, oldest first.
     lengths: VecDeque<(Owner, u32)>,
-    bytes_by_owner: HashMap<Owner, usize>,
+    shares: Shares,
+}
+
+/// Whose share a line uses. The daemon's own lines have no `uid`.
+pub fn owner(uid: Option<Uid>, workload: Option<&Workload>) -> Owner {
+    Owner::of(uid.unwrap_or(Uid(NO_ID)), workload.unwrap_or(&Workload::default()))
 }
 
 impl Backlog {
     pub fn create() -> io::Result<Self> {
-        let file = File::from(memfd_create("execfs-backlog", MemfdFlags::CLOEXEC)?);
-        file.write_all_at(&[0; HEADER_BYTES], 0)?;
-        Ok(Self::open(file)?.0)
+        Ok(Self::open(memfd_create("execfs-backlog", MemfdFlags::CLOEXEC)?.into())?.0)
     }
 
     /// Also returns the notes that are in it.
     pub fn open(file: File) -> io::Result<(Self, Notes)> {
-        let mut numbers = [[0; 8]; 3];
-        file.read_exact_at(numbers.as_flattened_mut(), 0)?;
+        let bytes = SharedMapping::new(&file, block_offset(BLOCKS))?;
+        let damaged = || io::Error::from(io::ErrorKind::InvalidData);
+        let header = &bytes[*HEADERS.get(usize::from(bytes[CHOICE])).ok_or_else(damaged)?..];
+        let numbers = header.as_chunks().0.first_chunk().ok_or_else(damaged)?;
         let [head, tail, lost] = numbers.map(u64::from_le_bytes);
-        let length = tail.checked_sub(head).filter(|&length| length <= RING.end - RING.start);
+        tail.checked_sub(head).filter(|&length| length <= RING.len() as u64).ok_or_else(damaged)?;
+        let note_starts = *header[NUMBERS_BYTES..].first_chunk().ok_or_else(damaged)?;
         let mut backlog = Self {
             file,
+            bytes,
             lines: head..tail,
             lost,
-            note_starts: [0; BLOCKS / 8],
+            note_starts,
             is_used: Vec::new(),
             lengths: VecDeque::new(),
-            bytes_by_owner: HashMap::new(),
+            shares: Shares::default(),
         };
-        backlog.file.read_exact_at(&mut backlog.note_starts, 24)?;
-        let text = backlog.read(length.ok_or(io::ErrorKind::InvalidData)? as usize)?;
-        for line in text.split_inclusive(|&byte| byte == b'\n') {
-            let record = serde_json::from_slice::<Record>(line);
-            backlog.account(record.ok().and_then(|record| record.uid()), line.len());
+        for line in backlog.oldest(usize::MAX).split_inclusive(|&byte| byte == b'\n') {
+            let record = serde_json::from_slice::<Record>(line).ok();
+            let record = record.as_ref();
+            let owner = owner(record.and_then(Record::uid), record.and_then(Record::workload));
+            backlog.account(owner, line.len());
         }
         let mut notes = Vec::new();
-        for first in (0..BLOCKS).filter(|at| backlog.note_starts[at / 8] & 1 << (at % 8) != 0) {
-            let mut length = [0; 2];
-            backlog.file.read_exact_at(&mut length, block_offset(first))?;
-            let mut note = vec![0; u16::from_le_bytes(length).into()];
-            backlog.file.read_exact_at(&mut note, block_offset(first) + 2)?;
+        for first in (0..BLOCKS).filter(|block| note_starts[block / 8] & 1 << (block % 8) != 0) {
+            let stored = &backlog.bytes[block_offset(first)..];
+            let (length, rest) = stored.split_first_chunk().ok_or_else(damaged)?;
+            let note = rest.get(..u16::from_le_bytes(*length).into()).ok_or_else(damaged)?;
             let end = first + (note.len() + 2).div_ceil(BLOCK);
             backlog.is_used.resize(first, false);
             backlog.is_used.resize(end, true);
-            notes.push((NoteId(first..end), note));
+            notes.push((NoteId(first..end), note.to_vec()));
         }
         Ok((backlog, notes))
     }
@@ -99,10 +111,20 @@ impl Backlog {
     }
 
     /// Makes all changes since the last call visible to the next daemon, at once.
-    pub fn commit(&self) {
+    pub fn commit(&mut self) {
+        let choice = self.bytes[CHOICE] ^ 1;
         let numbers = [self.lines.start, self.lines.end, self.lost].map(u64::to_le_bytes);
-        // The page exists, so this cannot fail.
-        _ = self.file.write_all_at(&[numbers.as_flattened(), &self.note_starts].concat(), 0);
+        let header = HEADERS[usize::from(choice)];
+        self.store(header, numbers.as_flattened());
+        self.store(header + NUMBERS_BYTES, &{ self.note_starts });
+        // The compiler must move no other store across this one, in either direction.
+        fence(Ordering::SeqCst);
+        self.bytes[CHOICE] = choice;
+        fence(Ordering::SeqCst);
+    }
+
+    fn store(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     pub fn line_count(&self) -> usize {
@@ -115,62 +137,60 @@ impl Backlog {
 
     /// Returns false if `owner` has no room. A line that was accepted is never dropped.
     pub fn push(&mut self, owner: Owner, may_use_reserve: bool, line: &[u8]) -> bool {
-        let room = if may_use_reserve { CAPACITY } else { CAPACITY - RESERVE };
-        let own = self.bytes_by_owner.get(&owner).copied().unwrap_or(0);
-        room.checked_sub(self.bytes() + line.len()).is_some_and(|free| own <= 3 * free)
-            && self.push_beyond_share(owner, line)
+        let total = if may_use_reserve { CAPACITY } else { CAPACITY - RESERVE };
+        self.shares.has_room(owner, line.len(), total) && self.push_beyond_share(owner, line)
     }
 
     /// Returns false only if the ring is full.
     pub fn push_beyond_share(&mut self, owner: Owner, line: &[u8]) -> bool {
         // The page before the oldest line must stay unused: it is about to become a hole.
-        let is_written = (self.bytes() + line.len()) as u64 <= RING.end - RING.start - PAGE
-            && spans(self.lines.end, line.len())
-                .all(|(offset, part)| self.file.write_all_at(&line[part], offset).is_ok());
-        if is_written {
+        let fits = self.bytes() + line.len() <= RING.len() - PAGE;
+        if fits {
+            let [first, second] = spans(self.lines.end, line.len());
+            self.store(first.start, &line[..first.len()]);
+            self.store(second.start, &line[first.len()..]);
             self.lines.end += line.len() as u64;
             self.account(owner, line.len());
         }
-        is_written
+        fits
     }
 
     fn account(&mut self, owner: Owner, length: usize) {
         self.lengths.push_back((owner, length as u32));
-        *self.bytes_by_owner.entry(owner).or_default() += length;
+        self.shares.add(owner, length);
     }
 
     /// The oldest whole lines that fit in `limit` bytes.
-    pub fn oldest(&self, limit: usize) -> io::Result<Vec<u8>> {
-        let mut text = self.read(self.bytes().min(limit))?;
+    pub fn oldest(&self, limit: usize) -> Vec<u8> {
+        let spans = spans(self.lines.start, self.bytes().min(limit));
+        let mut text = spans.map(|span| &self.bytes[span]).concat();
         text.truncate(memchr::memrchr(b'\n', &text).map_or(text.len(), |last| last + 1));
-        Ok(text)
-    }
-
-    fn read(&self, length: usize) -> io::Result<Vec<u8>> {
-        let mut text = vec![0; length];
-        spans(self.lines.start, length)
-            .try_for_each(|(offset, part)| self.file.read_exact_at(&mut text[part], offset))?;
-        Ok(text)
+        text
     }
 
     /// Removes the oldest lines, commits, and gives unused memory back to the kernel.
     pub fn remove_oldest(&mut self, count: usize) {
-        let hole_start = self.lines.start / PAGE * PAGE;
+        let page_of = |position: u64| position - position % PAGE as u64;
+        let hole_start = page_of(self.lines.start);
         for (owner, length) in self.lengths.drain(..count.min(self.lengths.len())) {
             self.lines.start += u64::from(length);
-            self.bytes_by_owner.entry(owner).and_modify(|bytes| *bytes -= length as usize);
+            self.shares.remove(owner, length as usize);
         }
-        self.bytes_by_owner.retain(|_, bytes| *bytes > 0);
         self.commit();
-        for (offset, part) in spans(hole_start, (self.lines.start / PAGE * PAGE - hole_start) as _)
-        {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            _ = fallocate(&self.file, punch, offset, part.len() as u64);
+        for span in spans(hole_start, (page_of(self.lines.start) - hole_start) as usize) {
+            self.punch_hole(span);
         }
         let needed = self.is_used.iter().rposition(|&is_used| is_used).map_or(0, |last| last + 1);
-        if (self.is_used.len() - needed) * BLOCK > PAGE as usize {
+        if (self.is_used.len() - needed) * BLOCK > PAGE {
             self.is_used.truncate(needed);
-            _ = self.file.set_len(block_offset(needed));
+            self.punch_hole(block_offset(needed)..block_offset(BLOCKS));
+        }
+    }
+
+    fn punch_hole(&mut self, span: Range<usize>) {
+        if !span.is_empty() {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            _ = fallocate(&self.file, punch, span.start as u64, span.len() as u64);
         }
     }
 
@@ -180,7 +200,7 @@ impl Backlog {
         let count = bytes.len().div_ceil(BLOCK);
         let gap = self.is_used.windows(count).position(|blocks| !blocks.contains(&true));
         let first = Some(gap.unwrap_or(self.is_used.len())).filter(|at| at + count <= BLOCKS)?;
-        self.file.write_all_at(&bytes, block_offset(first)).ok()?;
+        self.store(block_offset(first), &bytes);
         self.is_used.resize(self.is_used.len().max(first + count), false);
         self.is_used[first..first + count].fill(true);
         self.note_starts[first / 8] |= 1 << (first % 8);
@@ -194,15 +214,15 @@ impl Backlog {
     }
 }
 
-fn block_offset(block: usize) -> u64 {
-    RING.end + (block * BLOCK) as u64
+fn block_offset(block: usize) -> usize {
+    RING.end + block * BLOCK
 }
 
-/// Where in the file each part of `length` bytes at `position` in the ring lies.
-fn spans(position: u64, length: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
-    let offset = RING.start + position % (RING.end - RING.start);
-    let wrap = length.min((RING.end - offset) as usize);
-    [(offset, 0..wrap), (RING.start, wrap..length)].into_iter().filter(|(_, part)| !part.is_empty())
+/// Where in the file `length` bytes at `position` in the ring lie: up to its end, and from its start.
+fn spans(position: u64, length: usize) -> [Range<usize>; 2] {
+    let offset = RING.start + (position % RING.len() as u64) as usize;
+    let before_end = length.min(RING.end - offset);
+    [offset..offset + before_end, RING.start..RING.start + length - before_end]
 }
 
 #[cfg(test)]
@@ -225,7 +245,7 @@ mod tests {
         let mut backlog = Backlog::create().unwrap();
         let first = backlog.add_note(&[1; 600]).unwrap();
         backlog.commit();
-        assert!(backlog.push(None, true, b"line\n"));
+        assert!(backlog.push(owner(None, None), true, b"line\n"));
         backlog.add_note(b"second").unwrap();
         backlog.remove_note(first);
         backlog.lost = 3;
@@ -235,7 +255,7 @@ mod tests {
         backlog.commit();
         let (mut next, notes) = after_a_crash(&backlog);
         assert_eq!((next.lost, notes), (3, vec![b"second".to_vec()]));
-        assert_eq!(next.oldest(100).unwrap(), b"line\n");
+        assert_eq!(next.oldest(100), b"line\n");
         next.add_note(&[2; 2000]).unwrap();
         next.commit();
         assert_eq!(after_a_crash(&next).1, [b"second".to_vec(), vec![2; 2000]]);
@@ -247,23 +267,34 @@ mod tests {
         let notes = Vec::from_iter(std::iter::from_fn(|| backlog.add_note(&[0; 30_000])));
         notes.into_iter().for_each(|note| backlog.remove_note(note));
         for number in 0..3000 {
-            assert!(backlog.push(None, true, &line(number)));
+            assert!(backlog.push(owner(None, None), true, &line(number)));
             if number >= 3 {
-                assert_eq!(backlog.oldest(10_000).unwrap(), line(number - 3));
+                assert_eq!(backlog.oldest(10_000), line(number - 3));
                 backlog.remove_oldest(1);
             }
         }
-        assert!(backlog.file.metadata().unwrap().blocks() * 512 <= 3 * PAGE);
+        assert!(backlog.file.metadata().unwrap().blocks() * 512 <= 3 * PAGE as u64);
     }
 
     #[test]
     fn a_flood_leaves_room_for_other_users_and_many_leave_the_reserve() {
         let mut backlog = Backlog::create().unwrap();
         let mut fill = |uid, may_use_reserve| {
-            (0..).take_while(|&n| backlog.push(Some(Uid(uid)), may_use_reserve, &line(n))).count()
+            (0..).take_while(|&n| backlog.push(Uid(uid).into(), may_use_reserve, &line(n))).count()
         };
         assert!(fill(1, false) > 500 && fill(2, false) > 100);
         (3..1000).for_each(|uid| _ = fill(uid, false));
         assert!(fill(1000, false) == 0 && fill(65534, true) > 100);
+    }
+
+    #[test]
+    fn refused_pods_leave_room_for_a_granted_pod_with_their_uid() {
+        let mut backlog = Backlog::create().unwrap();
+        let mut fill = |pod, is_granted| {
+            let owner = Owner::from(Uid::NOBODY).within(pod);
+            (0..).take_while(|&n| backlog.push(owner, is_granted, &line(n))).count()
+        };
+        (1..1000).for_each(|pod| _ = fill(pod, false));
+        assert!(fill(1000, false) == 0 && fill(0, true) > 50);
     }
 }

@@ -4,18 +4,19 @@
 //! is looked up again, and nothing is assumed about a file whose size is not the one we left.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fmt;
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::history;
-use super::open::{create, open_regular, sibling};
 use crate::model::{RawName, reason};
-use crate::sys::heap;
+use crate::sys::memory;
 
+pub const MODE: u32 = 0o640;
 const MAX_FILE_BYTES: u64 = 32 << 20;
 /// Beside the current file, as `.1` and `.2`.
 const ROTATED_FILES: u32 = 2;
@@ -82,7 +83,7 @@ impl LogFile {
         let mut open = self.current()?;
         if open.size > 0 && open.size + lines.len() as u64 > self.max_bytes {
             appended.warning = self.keep_history().err();
-            heap::trim();
+            memory::trim_heap();
             self.rotate(&open)?;
             open = self.current()?;
         }
@@ -191,4 +192,42 @@ fn skip_written(file: &File, lines: &mut &[u8]) -> io::Result<usize> {
 
 fn identity(file: &Metadata) -> (u64, u64) {
     (file.dev(), file.ino())
+}
+
+/// `plugins.jsonl.1` and the like.
+pub fn sibling(log: &Path, suffix: impl fmt::Display) -> PathBuf {
+    let mut name = log.as_os_str().to_owned();
+    name.push(format!(".{suffix}"));
+    name.into()
+}
+
+/// Opens a file of the log for appending, and makes it if it is missing.
+fn create(path: &Path) -> io::Result<File> {
+    let is_new = fs::symlink_metadata(path).is_err();
+    let file = open_regular(path, File::options().read(true).append(true).create(true).mode(MODE))?;
+    let metadata = file.metadata()?;
+    // Whoever made a link to another file would have root append to that.
+    if metadata.nlink() > 1 {
+        return Err(io::Error::other("it has more than one hard link"));
+    }
+    let mode = if is_new { MODE } else { metadata.mode() & MODE };
+    if metadata.mode() & 0o7777 != mode {
+        // Some filesystems have no modes, and a log there is better than none.
+        _ = file.set_permissions(Permissions::from_mode(mode));
+    }
+    Ok(file)
+}
+
+/// Opens only a regular file, and never through a symlink: we are root, and others may be able to
+/// write the log's directory.
+pub fn open_regular(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
+    let check = |metadata: Metadata| match metadata.file_type() {
+        kind if kind.is_file() => Ok(()),
+        kind if kind.is_symlink() => Err(io::Error::other("it is a symlink")),
+        _ => Err(io::Error::other("it is not a regular file")),
+    };
+    fs::symlink_metadata(path).map_or(Ok(()), check)?;
+    let file =
+        options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    check(file.metadata()?).map(|()| file)
 }

@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::backlog;
 use crate::log::fold::{FoldReport, RepeatCounter};
 use crate::log::record::{Event, Exec, Exit, Record, printable};
-use crate::model::{Outcome, RawName};
+use crate::model::{Outcome, Owner, RawName, Shares};
 
 /// The pause after a failure is first reported. It doubles while the failure goes on.
 const FIRST_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// Failures beyond these are only counted.
-const MAX_PER_USER: usize = 16;
+const MAX_PER_OWNER: usize = 16;
 const MAX_FAILURES: usize = 128;
 const MAX_WARNINGS: usize = 8;
 
-/// A hash of subject and result, or `None` for all the failures that found no room.
+/// A hash of subject, owner and result, or `None` for all the failures that found no room.
 type FoldKey = Option<u64>;
 
 pub struct JournaldSink {
@@ -39,12 +40,12 @@ struct SinkState {
 impl SinkState {
     /// Returns whether this needs a report now.
     fn add(&mut self, record: &Record, now: Instant) -> bool {
-        let mut key = Some(self.folds.hasher().hash_one((record.subject(), record.result())));
-        let of_user =
-            self.folds.iter().filter(|(key, it)| key.is_some() && it.record.uid() == record.uid());
-        if !self.folds.contains_key(&key)
-            && (self.folds.len() >= MAX_FAILURES || of_user.count() >= MAX_PER_USER)
-        {
+        let mut key = Some(self.folds.hasher().hash_one((
+            record.subject(),
+            owner_of(record),
+            record.result(),
+        )));
+        if !self.folds.contains_key(&key) && !self.has_room(record) {
             key = None;
         }
         match self.folds.get_mut(&key) {
@@ -56,12 +57,23 @@ impl SinkState {
         false
     }
 
+    fn has_room(&self, record: &Record) -> bool {
+        let own = owner_of(record);
+        let folds = self.folds.iter().filter(|(key, _)| key.is_some());
+        let owners = Vec::from_iter(folds.map(|(_, fold)| owner_of(&fold.record)));
+        let mut shares = Shares::default();
+        owners.iter().for_each(|&owner| shares.add(owner, 1));
+        shares.has_room(own, 1, MAX_FAILURES)
+            && owners.iter().filter(|&&owner| owner == own).count() < MAX_PER_OWNER
+    }
+
     /// Takes the reports that are due, and forgets the failures that have stopped.
     fn take_due(&mut self, now: Instant) -> Vec<(FoldKey, FoldReport)> {
         let mut due = Vec::new();
         self.folds.retain(|&key, fold| {
             let pause = (fold.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-            fold.due > now || fold.report(now, pause).map(|it| due.push((key, it))).is_some()
+            fold.due > now
+                || fold.report(now, pause).map(|report| due.push((key, report))).is_some()
         });
         due.sort_by_key(|(_, report)| report.repeats.first);
         due
@@ -134,6 +146,10 @@ impl JournaldSink {
     }
 }
 
+fn owner_of(record: &Record) -> Owner {
+    backlog::owner(record.uid(), record.workload())
+}
+
 fn emit((key, FoldReport { record, repeats, is_first }): &(FoldKey, FoldReport)) {
     let mount = &record.mount;
     let count = repeats.count;
@@ -164,12 +180,12 @@ fn emit((key, FoldReport { record, repeats, is_first }): &(FoldKey, FoldReport))
         }
         Event::Exit(Exit { path, status, signal, explanation, .. }) if key.is_some() => {
             let end = signal.clone().unwrap_or(format!("status {}", status.unwrap_or_default()));
-            let cause = explanation.as_ref().map(|it| it.cause.as_str());
+            let cause = explanation.as_ref().map(|known| known.cause.as_str());
             let why = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
             tracing::warn!(
                 %mount, %path, uid, count, status, signal, cause,
-                detail = explanation.as_ref().map(|it| printable(&it.detail)),
-                remedy = explanation.as_ref().map(|it| printable(&it.remedy)),
+                detail = explanation.as_ref().map(|known| printable(&known.detail)),
+                remedy = explanation.as_ref().map(|known| printable(&known.remedy)),
                 "{path} started{by} and ended with {end}{why}{times}"
             );
         }
@@ -207,6 +223,6 @@ mod tests {
 
     #[test]
     fn ever_new_paths_are_mostly_only_counted() {
-        assert!(a_day(|second| second.to_string()).len() <= (MAX_PER_USER + 1) * 24 * 60);
+        assert!(a_day(|second| second.to_string()).len() <= (MAX_PER_OWNER + 1) * 24 * 60);
     }
 }

@@ -4,13 +4,11 @@
 //! lines to the [`process`] that writes the file, and another reports to journald.
 
 mod backlog;
-mod counters;
 mod file;
 #[cfg(test)]
 mod fuzz;
 mod history;
 mod journald;
-mod open;
 pub mod process;
 #[cfg(test)]
 mod tests;
@@ -35,11 +33,11 @@ use crate::sys::{atomic_write, threads};
 
 pub use backlog::NoteId;
 use backlog::{Backlog, Notes};
-pub use counters::Counters;
 use file::{Append, LogFile};
 pub use history::SUFFIX as HISTORY_SUFFIX;
 use journald::JournaldSink;
 use process::WriterProcess;
+pub use writer::Counters;
 use writer::FileWriter;
 
 /// How long a flush waits for journald.
@@ -175,9 +173,8 @@ impl Log {
 
     /// For a daemon that leaves no backlog: puts what it could not write into the file `to`.
     pub fn save_unwritten(&self, to: &Path) {
-        let save = |lines: Vec<u8>| atomic_write::replace(to, 0o600, &lines);
         let name = RawName::new(to);
-        match self.writer.unwritten().and_then(save) {
+        match atomic_write::replace(to, 0o600, &self.writer.unwritten()) {
             Ok(()) => tracing::warn!("the log lacks some records: they wait in {name} for a start"),
             Err(error) => tracing::error!(
                 "{} records are lost: cannot write the log, nor {name}: {}",

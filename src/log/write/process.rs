@@ -16,7 +16,7 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::file::{Append, Appended, LogFile};
 use crate::model::reason;
-use crate::sys::{heap, send_json};
+use crate::sys::{memory, send_json};
 
 /// The daemon's end. It starts the process when it is needed, also after a failure.
 pub struct WriterProcess {
@@ -76,7 +76,7 @@ impl Append for WriterProcess {
 
 /// The process itself. Its stdin is a socket to the daemon, and its stdout is the backlog.
 pub fn run(path: &Path) -> io::Result<()> {
-    heap::keep_small();
+    memory::keep_heap_small();
     // The next daemon sends the same lines again, to a process of its own.
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     // The last daemon's process may still be in a write. This lock is released when it has ended.

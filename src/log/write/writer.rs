@@ -1,19 +1,20 @@
-//! The thread that empties the backlog into the file, and the state that it shares with those who record.
+//! The thread that empties the backlog into the file, and what it shares with the threads that record.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
-use super::backlog::{Backlog, NoteId, Owner};
-use super::counters::Counters;
+use super::backlog::{Backlog, NoteId, owner};
 use super::file::{Append, Appended, MAX_WRITE_BYTES};
 use super::journald::JournaldSink;
+use crate::log::failure::Failure;
 use crate::log::record::{Event, Record, VERSION};
 use crate::log::truncate::MAX_LINE_BYTES;
-use crate::model::{RawName, Uid, reason};
+use crate::model::{Cause, Outcome, RawName, Uid};
 
 /// After a write, lines gather for this long, and nobody has to wake the thread for them.
 const BATCH_DELAY: Duration = Duration::from_millis(20);
@@ -21,6 +22,37 @@ const BATCH_DELAY: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_millis(250);
 /// A write that takes longer is reported as a stall.
 const STALL: Duration = Duration::from_secs(5);
+
+/// What one daemon has seen since it started, dropped records included. No key is a caller's
+/// text, so they stay small.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub causes: BTreeMap<Cause, u64>,
+    pub failed_exits: u64,
+    pub lost: u64,
+    /// An `exec` line with a known fault, or the `exit` line of a driver that failed.
+    pub last_failure: Option<Record>,
+    /// Why the log cannot be written at present.
+    pub write_error: Option<String>,
+}
+
+impl Counters {
+    fn count(&mut self, record: Record) {
+        let has_failed = record.event.failure().is_some_and(Failure::is_certain);
+        match &record.event {
+            Event::Exec(exec) => {
+                *self.outcomes.entry(exec.diagnosis.outcome).or_default() += 1;
+                *self.causes.entry(exec.diagnosis.cause.clone()).or_default() += 1;
+            }
+            _ => self.failed_exits += u64::from(has_failed),
+        }
+        if has_failed {
+            self.last_failure = Some(record);
+        }
+    }
+}
 
 pub struct FileWriter {
     host: RawName,
@@ -37,6 +69,7 @@ struct LogWriterState {
     flushes_asked: u64,
     flushes_done: u64,
     writing_since: Option<Instant>,
+    /// The thread waits with no timeout, so the next line must wake it.
     asleep: bool,
     closed: bool,
 }
@@ -86,17 +119,17 @@ impl FileWriter {
 
     pub fn submit(
         &self,
-        owner: Owner,
+        uid: Option<Uid>,
         record: Record,
         old: Option<NoteId>,
         new: Option<&[u8]>,
     ) -> Option<NoteId> {
         let may_use_reserve = match &record.event {
-            Event::Exec(exec) => exec.diagnosis.grant.is_some() || owner == Some(Uid::ROOT),
-            Event::Change(_) => owner.is_none_or(|uid| uid == Uid::ROOT),
+            Event::Exec(exec) => exec.diagnosis.grant.is_some() || uid == Some(Uid::ROOT),
+            Event::Change(_) => uid.is_none_or(|uid| uid == Uid::ROOT),
             _ => true,
         };
-        let line = encode(&record);
+        let (owner, line) = (owner(uid, record.workload()), encode(&record));
         let mut state = self.state.lock();
         if !line.is_some_and(|line| state.backlog.push(owner, may_use_reserve, &line)) {
             state.lose();
@@ -111,7 +144,7 @@ impl FileWriter {
     pub fn submit_encoded(&self, lines: &[u8]) {
         let mut state = self.state.lock();
         for line in lines.split_inclusive(|&byte| byte == b'\n') {
-            if !state.backlog.push_beyond_share(None, line) {
+            if !state.backlog.push_beyond_share(owner(None, None), line) {
                 state.lose();
             }
         }
@@ -134,7 +167,7 @@ impl FileWriter {
         read(&self.state.lock().backlog)
     }
 
-    pub fn unwritten(&self) -> io::Result<Vec<u8>> {
+    pub fn unwritten(&self) -> Vec<u8> {
         let mut state = self.state.lock();
         self.report_lost(&mut state.backlog);
         state.backlog.oldest(usize::MAX)
@@ -144,7 +177,8 @@ impl FileWriter {
     fn report_lost(&self, backlog: &mut Backlog) {
         let line = |count| encode(&self.record(Timestamp::now(), Event::Lost { count }));
         if backlog.lost > 0
-            && line(backlog.lost).is_some_and(|line| backlog.push_beyond_share(None, &line))
+            && line(backlog.lost)
+                .is_some_and(|line| backlog.push_beyond_share(owner(None, None), &line))
         {
             backlog.lost = 0;
             backlog.commit();
@@ -243,7 +277,7 @@ impl FileWriter {
     ) -> Result<(), String> {
         let mut left = state.backlog.line_count();
         while left > 0 {
-            let text = state.backlog.oldest(MAX_WRITE_BYTES).map_err(reason)?;
+            let text = state.backlog.oldest(MAX_WRITE_BYTES);
             state.writing_since = Some(Instant::now());
             let Appended { lines, error, warning } =
                 MutexGuard::unlocked(state, || file.append(&text));
