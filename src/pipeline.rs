@@ -191,14 +191,15 @@ impl Pipeline {
             std::thread::sleep(Duration::from_micros(50));
         }
         let execve = match request.syscall()? {
-            Syscall::Exec(execve) if !request.is_passed_check() => execve,
+            Syscall::Exec(execve) => execve,
             Syscall::Other if request.kind.is_open() => {
                 return Err(io::Error::other("its system call is not one that execfs knows"));
             }
             _ => return Ok(None),
         };
         let args = self.inspector.read_args(request, execve)?;
-        if self.inspector.leaves_line_to_later_request(request, &args)?
+        if request.is_passed_check()
+            || self.inspector.leaves_line_to_later_request(request, &args)?
             || self.continues_earlier_call(request)
         {
             return Ok(None);
@@ -340,7 +341,7 @@ impl Pipeline {
             return;
         }
         let (is_overdue, is_stopping) = (self.is_overdue(call), self.is_stopping());
-        let has_ended = call.process.as_ref().is_some_and(|process| process.has_ended);
+        let has_ended = call.process.as_ref().is_some_and(|process| process.ended.is_some());
         let State::Answered { next_check, .. } = &mut call.state else { return };
         if is_overdue {
             self.log_exec(call, Unknown::Unconfirmed.into());
@@ -458,11 +459,10 @@ impl Pipeline {
     /// A plugin may run for as long as it likes. The deadline counts from the end of its process.
     fn await_end(self: &Arc<Self>, shared: &SharedCall, call: &mut Call) {
         let is_overdue = self.is_overdue(call);
-        let (State::Running { id }, Some(process @ CallProcess { has_ended: true, .. })) =
-            (&call.state, &mut call.process)
-        else {
+        let (State::Running { id }, Some(process)) = (&call.state, &mut call.process) else {
             return;
         };
+        let Some(ended) = process.ended else { return };
         // Its line says `unknown`, and execve failed. The status is the caller's own.
         if !process.has_started() {
             return self.remove(call);
@@ -472,13 +472,14 @@ impl Pipeline {
             None if process.status_may_follow() && !is_overdue => return,
             None => return self.lose_exit_line(call),
         };
-        let duration = monotonic_time().saturating_sub(process.started);
+        let duration = ended.saturating_sub(process.started);
         let exit = exit_line(id, &call.attempt, status, duration);
         let is_explained = status.success();
         call.enter(State::Ended { exit, time: Timestamp::now(), is_explained }, DEADLINE);
         if !is_explained {
             let explain = move |this: &Arc<Self>, call: &SharedCall| {
                 this.explain_end(call, status, duration);
+                this.advance_all();
             };
             self.on_pool(call.attempt.owner(), shared, explain);
         }

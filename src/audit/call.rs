@@ -87,15 +87,17 @@ impl Call {
 
     /// The process has ended. What is still to be found out may take `time`.
     pub fn mark_ended(&mut self, time: Duration) {
-        if let Some(process) = self.process.as_mut().filter(|process| !process.has_ended) {
-            (process.has_ended, self.deadline) = (true, Instant::now() + time);
+        if let Some(process) = self.process.as_mut().filter(|process| process.ended.is_none()) {
+            (process.ended, self.deadline) = (Some(monotonic_time()), Instant::now() + time);
         }
     }
 
     /// Whether the call waits for something that has a deadline.
     pub fn is_waiting(&self) -> bool {
         match self.state {
-            State::Running { .. } => self.process.as_ref().is_some_and(|process| process.has_ended),
+            State::Running { .. } => {
+                self.process.as_ref().is_some_and(|process| process.ended.is_some())
+            }
             State::Logged => false,
             _ => true,
         }

@@ -24,8 +24,9 @@ use crate::sys::pidfd;
 const MAX_FOLLOWED: u64 = 2048;
 /// Each has up to three descriptors, and most of RLIMIT_NOFILE must stay with the filesystem.
 const DESCRIPTORS_PER_FOLLOWED: u64 = 8;
-/// No event marks a start or a deadline, so calls that wait for one are looked at this often.
-const TICK: Duration = Duration::from_millis(10);
+/// No event marks a start or a deadline, so calls that wait for one are looked at this often. Most
+/// calls have ended sooner.
+const TICK: Duration = Duration::from_millis(50);
 
 /// The data of these epoll events. That of any other is a call's number.
 const TIMER: u64 = u64::MAX;
@@ -47,8 +48,8 @@ pub struct CallProcess {
     pub pidfd: OwnedFd,
     /// By [`super::call::monotonic_time`].
     pub started: Duration,
-    /// Set once epoll has reported the pidfd.
-    pub has_ended: bool,
+    /// When epoll reported the pidfd, by the same clock.
+    pub ended: Option<Duration>,
     subscription: Option<Subscription>,
     /// On the thread in execve, until that is known to have succeeded.
     start: Option<ExecEvent>,
@@ -105,7 +106,7 @@ impl Processes {
         let ended =
             if self.pidfds_have_status { EpollFlags::EPOLLHUP } else { EpollFlags::EPOLLIN };
         self.epoll.add(&pidfd, EpollEvent::new(ended | EpollFlags::EPOLLET, call.0)).ok()?;
-        Some(CallProcess { pidfd, started, has_ended: false, subscription, start, _permit: permit })
+        Some(CallProcess { pidfd, started, ended: None, subscription, start, _permit: permit })
     }
 
     /// What [`Self::wait`] would report of `process`, for a daemon that is about to stop.
@@ -159,7 +160,7 @@ impl CallProcess {
 
     /// Also if it is a zombie.
     pub fn has_exited(&self) -> bool {
-        self.has_ended || pidfd::has_exited(&self.pidfd)
+        self.ended.is_some() || pidfd::has_exited(&self.pidfd)
     }
 
     /// Of a process that has ended.
