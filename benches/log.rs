@@ -1,21 +1,22 @@
 //! `execfs log --summary` on a million lines: its time, and the most memory that it holds.
 //!
-//! `cargo bench --bench log` exits 1 if the first log takes over 2 s, or any takes over 30 MiB.
+//! The yardstick is `jq empty`, which parses the same file and does nothing with it.
+//! `cargo bench --bench log` exits 1 if a summary takes over half as long as that, or holds more
+//! than a sixteenth of the file's size in memory.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 
 const LINES: u32 = 1_000_000;
-const ROUNDS: usize = 5;
-const MAX_TIME: Duration = Duration::from_secs(2);
-const MAX_MIB: f64 = 30.0;
+const ROUNDS: usize = 3;
+const MAX_TIME_RATIO: f64 = 0.5;
+const MAX_MEMORY_RATIO: f64 = 1.0 / 16.0;
 
 fn exec(number: u32, uid: u32, path: &str, verdict: &str) -> String {
     format!(
@@ -66,9 +67,9 @@ fn write_log(path: &Path, event: fn(u32) -> String) {
     out.into_inner().unwrap().sync_all().unwrap();
 }
 
-fn read_plainly(path: &Path) {
-    let (mut file, mut buffer) = (File::open(path).unwrap(), vec![0; 256 << 10]);
-    while file.read(&mut buffer).unwrap() > 0 {}
+fn parse_with_jq(path: &Path) {
+    let status = Command::new("jq").arg("empty").arg(path).status();
+    assert!(status.expect("this benchmark needs jq").success());
 }
 
 fn summarise(path: &Path) {
@@ -89,34 +90,28 @@ fn medians(jobs: [fn(&Path); 2], path: &Path) -> [Duration; 2] {
     [0, 1].map(|job| rounds.select_nth_unstable_by_key(ROUNDS / 2, |round| round[job]).1[job])
 }
 
-/// The processor time of all children so far, and the most MiB that any has held.
-fn children() -> (Duration, f64) {
-    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
-    let micros = (usage.user_time() + usage.system_time()).num_microseconds();
-    (Duration::from_micros(micros as u64), usage.max_rss() as f64 / 1024.0)
+/// The most MiB that any child has held so far.
+fn peak_memory() -> f64 {
+    getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 / 1024.0
 }
 
 fn main() -> ExitCode {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = directory.path().join("exec.jsonl");
     let logs = [
-        ("control plane", control_plane as fn(u32) -> String, MAX_TIME),
-        ("one failure", one_failure, Duration::MAX),
-        ("ever new paths", ever_new_paths, Duration::MAX),
+        ("control plane", control_plane as fn(u32) -> String),
+        ("one failure", one_failure),
+        ("ever new paths", ever_new_paths),
     ];
-    println!("{LINES} lines     size  --summary  its CPU  plain read  ratio  peak memory so far");
+    println!("{LINES} lines     size  --summary   jq empty  ratio  peak memory so far");
     let mut is_met = true;
-    for (name, event, limit) in logs {
+    for (name, event) in logs {
         write_log(&path, event);
-        let (before, _) = children();
-        let [summary, plain] = medians([summarise, read_plainly], &path);
-        let (after, peak) = children();
-        let cpu = (after - before) / ROUNDS as u32;
-        let (size, ratio) = (path.metadata().unwrap().len() >> 20, summary.div_duration_f64(plain));
-        println!(
-            "{name:14}{size:4} MiB{summary:>11.2?}{cpu:>9.2?}{plain:>12.0?}{ratio:7.1}  {peak:.1} MiB"
-        );
-        is_met &= summary < limit && peak < MAX_MIB;
+        let [summary, jq] = medians([summarise, parse_with_jq], &path);
+        let (size, peak) = (path.metadata().unwrap().len() >> 20, peak_memory());
+        let ratio = summary.div_duration_f64(jq);
+        println!("{name:14}{size:4} MiB{summary:>11.2?}{jq:>11.2?}{ratio:7.2}  {peak:.1} MiB");
+        is_met &= ratio <= MAX_TIME_RATIO && peak / size as f64 <= MAX_MEMORY_RATIO;
     }
     if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
