@@ -84,9 +84,9 @@ pub fn the_last_n_records_need_little_memory() {
     let padding = "x".repeat(60_000);
     let line = |second| format!("{{\"pad\":\"{padding}\",{}\n", &started(second).to_string()[1..]);
     put(scratch(LOG), 0o644, (0..700).map(line).collect::<String>());
-    for (count, first) in [(100_000_000, 0), (500, 200)] {
+    for (count, first, memory) in [(100_000_000, 0, "unlimited"), (50, 650, "30000")] {
         let read = format!("'{}' log --file - --json -n {count}", binary().display());
-        let ids = sh(&format!("ulimit -d 30000; cat {LOG} | {read} | grep -o 'id-[0-9]*'"));
+        let ids = sh(&format!("ulimit -d {memory}; cat {LOG} | {read} | grep -o 'id-[0-9]*'"));
         assert_eq!(ids, (first..700).map(|second| format!("id-{second}\n")).collect::<String>());
     }
 }

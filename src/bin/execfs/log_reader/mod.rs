@@ -1,13 +1,14 @@
-//! Reads a log: its rotated files in order, in bounded memory, whatever is in them.
+//! Reads a log: its rotated files in order, whatever is in them. Memory is bounded, apart from the
+//! records that `-n` asks for.
 
 pub mod driver;
 mod files;
 mod filter;
 pub mod listing;
 pub mod summary;
-mod tail;
 pub mod time_arg;
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::num::NonZeroUsize;
@@ -22,7 +23,6 @@ use crate::model::{Error, Outcome, RawName, Result, reason};
 use files::InputFile;
 pub use filter::{Filter, PathFilter};
 use summary::{Summary, SummaryBuilder};
-use tail::Tail;
 
 /// Skipped lines beyond these are only counted.
 const MAX_WARNINGS: u64 = 20;
@@ -95,13 +95,22 @@ impl LogReader {
 
     /// Visits the unread records that `filter` selects, or the `last` of them. Fails if `visit` does.
     pub fn select(&mut self, filter: &Filter, last: Option<usize>, visit: Visit) -> io::Result<()> {
-        let mut tail = last.map(Tail::new);
-        self.read(&mut |record, line| match &mut tail {
+        // As text, a record takes less memory.
+        let mut tail = VecDeque::new();
+        self.read(&mut |record, line| match last {
             _ if !filter.selects(&record) => Ok(()),
             None => visit(record, line),
-            Some(tail) => tail.push(record, line),
+            Some(count) => {
+                tail.push_back((line.to_owned(), record.started_by));
+                tail.drain(..tail.len().saturating_sub(count));
+                Ok(())
+            }
         })?;
-        tail.map_or(Ok(()), |tail| tail.drain(visit))
+        tail.into_iter().try_for_each(|(line, started_by)| {
+            let mut record = Record::parse(&line)?;
+            record.set_started_by(started_by);
+            visit(record, &line)
+        })
     }
 
     /// Fails if a file could not be read to its end, or had no record at all.
