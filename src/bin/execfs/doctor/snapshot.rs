@@ -14,7 +14,7 @@ use crate::host::platform::Platform;
 use crate::host::stale_source::StaleSource;
 use crate::model::{Cause, Gid, RawName, Uid};
 use crate::plugin::layout::Listed;
-use crate::plugin::{Defect, Kind, Reply, reply};
+use crate::plugin::{Defect, Kind, Reply, Secrets, reply};
 use crate::sys::child::{Limits, RunOutput};
 use crate::sys::mountinfo::Mount;
 
@@ -184,6 +184,8 @@ pub struct ProbeFacts {
     /// Nothing was run, since the consumer is confined and nothing shows that it is genuine.
     pub is_withheld: bool,
     pub runs: Vec<(RawName, RunOutput)>,
+    /// Those in the consumer's environment.
+    pub secrets: Secrets,
 }
 
 impl ProbeFacts {
@@ -192,9 +194,11 @@ impl ProbeFacts {
             kind,
             &Reply {
                 verb: Some(self.verb),
+                api_version: None,
                 status: &run.status,
                 output: Some(&run.output),
                 other_output: &run.stderr,
+                secrets: &self.secrets.clone().with_output(&run.output).with_output(&run.stderr),
                 limits: self.limits,
             },
         )

@@ -43,8 +43,12 @@ impl<'a> Json<'a> {
         serde_json::from_str(self.0).ok()
     }
 
-    /// What Go assigns to the field `name`, in order. It matches keys in any case.
-    pub fn values(self, name: &str) -> impl Iterator<Item = Self> {
+    pub fn is_duration(self) -> bool {
+        self.string().is_some_and(|text| is_duration(&text))
+    }
+
+    /// The keys and values of an object, in order.
+    pub fn entries(self) -> impl Iterator<Item = (Self, Self)> {
         let mut rest = self.0.strip_prefix('{').unwrap_or_default();
         let mut next = move || {
             let text = rest.trim_ascii_start().trim_start_matches([':', ',']).trim_ascii_start();
@@ -54,11 +58,16 @@ impl<'a> Json<'a> {
             (value, rest) = text.split_at_checked(stream.byte_offset())?;
             Some(Self(value))
         };
+        std::iter::from_fn(move || Some((next()?, next()?)))
+    }
+
+    /// What Go assigns to the field `name`, in order. It matches keys in any case.
+    pub fn values(self, name: &str) -> impl Iterator<Item = Self> {
         // Unicode folds the long s and the Kelvin sign to ASCII.
         let fold = |key: String| key.replace('\u{17f}', "s").replace('\u{212a}', "k");
-        std::iter::from_fn(move || Some((next()?, next()?)))
+        self.entries()
             .filter(move |(key, _)| {
-                key.string().is_some_and(|it| fold(it).eq_ignore_ascii_case(name))
+                key.string().is_some_and(|key| fold(key).eq_ignore_ascii_case(name))
             })
             .map(|(_, value)| value)
     }
@@ -67,4 +76,17 @@ impl<'a> Json<'a> {
     pub fn field(self, name: &str) -> Option<Self> {
         self.values(name).filter(|value| !value.is_null()).last()
     }
+}
+
+/// Whether Go's `time.ParseDuration` takes `text`: numbers that each have a unit, as in `1h0.5m`.
+pub fn is_duration(text: &str) -> bool {
+    let text = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let is_in_number = |c: char| c.is_ascii_digit() || c == '.';
+    let mut numbers = text.split(|c| !is_in_number(c)).filter(|number| !number.is_empty());
+    let mut units = text.split(is_in_number).filter(|unit| !unit.is_empty());
+    text == "0"
+        || text.starts_with(is_in_number)
+            && !text.ends_with(is_in_number)
+            && numbers.all(|number| number.parse::<f64>().is_ok())
+            && units.all(|unit| ["ns", "us", "µs", "μs", "ms", "s", "m", "h"].contains(&unit))
 }

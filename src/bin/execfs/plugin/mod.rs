@@ -8,6 +8,7 @@ mod go_json;
 mod kinds;
 pub mod layout;
 pub mod reply;
+mod secrets;
 pub mod settings;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use execfs::plugin::*;
 pub use kinds::facts;
 pub use reply::{Reply, ReplyStream};
+pub use secrets::Secrets;
 pub use settings::{ConfigFiles, Configuration, ConsumerRole, PluginDirSetting};
 
 use crate::model::Cause;

@@ -1,4 +1,7 @@
-//! One call of a plugin.
+//! One call of a plugin, and what may be shown of its output.
+//!
+//! Output is hidden unless the call is known to be a FlexVolume or a CNI call, since any other may be
+//! a credential provider's. What is shown has the call's secrets masked.
 
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -7,9 +10,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nix::errno::Errno;
 
-use super::directories::Directory;
-use super::root::CallersRoot;
+use super::caller::CallersRoot;
 use crate::model::{Credentials, Pid, RawName, Workload};
+use crate::plugin::{Kind, Secrets};
 
 /// Of each stream.
 const SHOWN: usize = 4096;
@@ -17,12 +20,17 @@ const SHOWN: usize = 4096;
 #[derive(Clone)]
 pub struct Call {
     pub time: Timestamp,
-    pub directory: Directory,
+    pub directory: PathBuf,
     /// Below the directory.
     pub path: PathBuf,
     /// Absolute, in the caller's root.
     pub callers_path: RawName,
+    pub kind: Option<Kind>,
     pub verb: Option<&'static str>,
+    /// `namespace/name` of the pod that a CNI call is for.
+    pub for_pod: Option<RawName>,
+    /// The one that the kubelet is configured to ask this provider for.
+    pub api_version: Option<String>,
     /// `None` outside our PID namespace.
     pub pid: Option<Pid>,
     pub root: CallersRoot,
@@ -36,6 +44,7 @@ pub struct Call {
     pub stderr: Output,
     /// Both, in the order written.
     pub combined: Vec<u8>,
+    pub secrets: Secrets,
 }
 
 #[derive(Clone, Copy)]
@@ -47,13 +56,53 @@ pub enum End {
 
 #[derive(Clone, Default)]
 pub struct Output {
-    /// The start of it. Empty if it is secret.
+    /// The start of it, with any secret still in it.
     pub seen: Vec<u8>,
     /// How much was written, if that is known.
     pub size: Option<u64>,
 }
 
+/// Why some of a call's output is not shown.
+#[derive(Clone, Copy)]
+pub enum Hidden {
+    Provider,
+    UnknownKind,
+    /// Its arguments and environment were not seen whole.
+    UnknownSecrets,
+}
+
 impl Call {
+    pub fn file(&self) -> PathBuf {
+        self.directory.join(&self.path)
+    }
+
+    pub fn hidden(&self) -> Option<Hidden> {
+        match self.kind {
+            _ if self.secrets.is_incomplete() => Some(Hidden::UnknownSecrets),
+            Some(Kind::FlexVolume | Kind::Cni) => None,
+            Some(Kind::CredentialProvider) => Some(Hidden::Provider),
+            None => Some(Hidden::UnknownKind),
+        }
+    }
+
+    pub fn shown_stdout(&self) -> Option<String> {
+        self.hidden().is_none().then(|| self.masked(&self.stdout))
+    }
+
+    /// Of a provider, the kubelet too logs standard error only after a failure.
+    pub fn shown_stderr(&self) -> Option<String> {
+        let is_shown = match self.hidden() {
+            None => true,
+            Some(Hidden::UnknownSecrets) => false,
+            Some(_) => self.status().is_some_and(|status| !status.success()),
+        };
+        is_shown.then(|| self.masked(&self.stderr))
+    }
+
+    fn masked(&self, output: &Output) -> String {
+        String::from_utf8_lossy(&self.secrets.mask(&output.seen, SHOWN)).into_owned()
+    }
+
     pub fn errno(&self) -> Option<Errno> {
         if let Some(End::Failed(errno)) = self.end { Some(errno) } else { None }
     }
@@ -66,9 +115,5 @@ impl Call {
 impl Output {
     pub fn is_whole(&self) -> bool {
         self.size == Some(self.seen.len() as u64)
-    }
-
-    pub fn shown(&self) -> &[u8] {
-        &self.seen[..self.seen.len().min(SHOWN)]
     }
 }

@@ -1,7 +1,9 @@
 //! The directories to trace, and every name by which the kernel can reach them.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use super::kind::Providers;
 use crate::daemon::registry;
 use crate::host::consumer::{discover, source_behind};
 use crate::host::mount_status::HostMounts;
@@ -9,13 +11,13 @@ use crate::host::mount_table::{FsPath, MountTable, rebase};
 use crate::host::{platform, timeout};
 use crate::model::{Error, RawName, Result};
 use crate::plugin::Kind;
+use crate::sys::child;
 use crate::sys::mountinfo::EXECFS_ROOT;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Directory {
     /// The real one: with no symlink, and not on an execfs mount.
     pub path: PathBuf,
-    pub kind: Kind,
     /// The kernel's program cannot follow a symlink on every filesystem.
     as_named: PathBuf,
 }
@@ -29,58 +31,67 @@ pub struct Prefix {
     pub below: PathBuf,
 }
 
-/// `dir`, or else every plugin directory of the host.
-pub fn select(dir: Option<&Path>, kind: Option<Kind>) -> Result<Vec<Directory>> {
+/// `dir`, or else every plugin directory of the host that has plugins of `kind`.
+pub fn select(dir: Option<&Path>, kind: Option<Kind>) -> Result<(Vec<Directory>, Providers)> {
+    let (mut found, mut providers) = on_host()?;
     let Some(dir) = dir else {
-        let mut all = on_host()?;
-        all.retain(|it| kind.is_none_or(|kind| it.kind == kind));
-        let none = || Error::failed("found no plugin directory").next("name it: execfs trace DIR");
-        return if all.is_empty() { Err(none()) } else { Ok(all) };
+        found.retain(|(own, _)| kind.is_none_or(|kind| *own == kind));
+        let mut seen = HashSet::new();
+        found.retain(|(_, directory)| seen.insert(directory.path.clone()));
+        if found.is_empty() {
+            return Err(Error::failed("found no plugin directory")
+                .next("name it, as in `execfs trace /opt/cni/bin`"));
+        }
+        return Ok((found.into_iter().map(|(_, directory)| directory).collect(), providers));
     };
-    let mut named = Directory::new(dir, Kind::default());
     // One behind a dead or a stalled mount is worth tracing.
     let is_wrong = || match dir.metadata() {
-        Ok(it) => Some(!it.is_dir()),
-        Err(error) => Some(matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR))),
+        Ok(metadata) => !metadata.is_dir(),
+        Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)),
     };
-    if timeout::try_in_child(timeout::FILE_TIMEOUT, is_wrong) == Some(true) {
+    if matches!(child::run_with_timeout(timeout::FILE_TIMEOUT, is_wrong), Ok(Some(true))) {
         return Err(Error::usage(format!("{} is not a directory", RawName::new(dir)))
             .next("name the plugin directory, or none to trace them all"));
     }
-    named.kind = match kind {
-        Some(kind) => kind,
-        None => {
-            let around = on_host()?.into_iter().find(|it| named.path.starts_with(&it.path));
-            around.map(|it| it.kind).unwrap_or_default()
-        }
-    };
-    Ok(vec![named])
+    let named = Directory::new(dir);
+    if kind == Some(Kind::CredentialProvider) {
+        providers.directories.push(named.path.clone());
+    }
+    Ok((vec![named], providers))
 }
 
 /// Those that a consumer reads, the well-known ones that exist, and those that execfs serves.
-fn on_host() -> Result<Vec<Directory>> {
+fn on_host() -> Result<(Vec<(Kind, Directory)>, Providers)> {
     let host = HostMounts::gather(None)?;
-    let mut found = Vec::new();
-    for kind in Kind::all().rev() {
-        let consumers = discover::all(kind, &host).consumers.into_iter();
-        let read = consumers.filter_map(|it| it.consumer.source);
-        let known = platform::existing_directories(kind).into_iter().map(Path::to_owned);
-        found.extend(read.chain(known).map(|dir| Directory::new(&dir, kind)));
+    let (mut found, mut providers) = (Vec::new(), Providers::default());
+    for kind in Kind::all() {
+        for process in discover::all(kind, &host).consumers {
+            let Some(source) = process.consumer.source else { continue };
+            let directory = Directory::new(&source);
+            let configuration = process.consumer.configuration;
+            if let (Kind::CredentialProvider, Some(configuration)) = (kind, configuration) {
+                providers.configured.push((directory.path.clone(), configuration));
+            }
+            found.push((kind, directory));
+        }
+        let known = platform::existing_directories(kind).into_iter();
+        found.extend(known.map(|dir| (kind, Directory::new(dir))));
     }
-    found.extend(host.mounts.iter().map(|it| Directory::new(&it.source, it.kind)));
-    let mut directories: Vec<Directory> = Vec::new();
-    for directory in found {
-        if directories.iter().all(|it| it.path != directory.path) {
-            directories.push(directory);
+    found.extend(host.mounts.iter().map(|mount| (mount.kind, Directory::new(&mount.source))));
+    // kOps keeps its providers in /usr/local/bin, so where the kubelet names them, only those count.
+    for (kind, Directory { path, .. }) in &found {
+        let is_configured = providers.configured.iter().any(|(directory, _)| directory == path);
+        if *kind == Kind::CredentialProvider && !is_configured {
+            providers.directories.push(path.clone());
         }
     }
-    Ok(directories)
+    Ok((found, providers))
 }
 
 impl Directory {
-    fn new(dir: &Path, kind: Kind) -> Self {
+    fn new(dir: &Path) -> Self {
         let as_named = std::path::absolute(dir).unwrap_or_default().components().collect();
-        Self { path: source_behind(&timeout::resolve(dir)), kind, as_named }
+        Self { path: source_behind(&timeout::resolve(dir)), as_named }
     }
 }
 
@@ -88,9 +99,9 @@ impl Directory {
 pub fn prefixes(directories: &[Directory]) -> Result<Vec<Prefix>> {
     let table = MountTable::own()?;
     // A mount that only a container still has is in the registry alone.
-    let mounts = table.mounts.iter().filter(|it| it.is_execfs());
-    let mut served: Vec<_> = mounts.map(|it| (it.device, it.source.clone())).collect();
-    served.extend(registry::all().into_iter().map(|it| (it.device, it.source)));
+    let mounts = table.mounts.iter().filter(|mount| mount.is_execfs());
+    let mut served: Vec<_> = mounts.map(|mount| (mount.device, mount.source.clone())).collect();
+    served.extend(registry::all().into_iter().map(|mount| (mount.device, mount.source)));
     let top = Path::new("/").join(EXECFS_ROOT);
     let mut prefixes = Vec::new();
     for directory in directories {
@@ -98,7 +109,7 @@ pub fn prefixes(directories: &[Directory]) -> Result<Vec<Prefix>> {
             prefixes.push(Prefix { fs_path, directory: directory.clone(), below: below.into() });
         };
         for path in [&directory.path, &directory.as_named] {
-            table.fs_path_beneath(path).into_iter().for_each(|it| add(it, Path::new("")));
+            table.fs_path_beneath(path).into_iter().for_each(|place| add(place, Path::new("")));
         }
         for &(device, ref source) in &served {
             if let Some(path) = rebase(&directory.path, source, &top) {

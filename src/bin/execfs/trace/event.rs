@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use super::root::CallersRoot;
+use super::caller::CallersRoot;
 use crate::model::{Capabilities, Credentials, Gid, Pid, RawName, Uid};
+use crate::plugin::Kind;
 
 const MAX_GROUPS: usize = 128;
+const MAX_KINDS: usize = 4;
+const POD_VARIABLE_SIZE: usize = 2048;
 const NAME_SIZE: usize = 256;
 const LONGEST_PATH: usize = 1024;
 
@@ -18,9 +21,16 @@ pub struct CallId(pub u64);
 
 /// Times are on the monotonic clock.
 pub enum BpfEvent {
-    BpfExec(CallId, Box<BpfExec>),
-    Output { call: CallId, is_stderr: bool, data: Vec<u8> },
+    Exec(CallId, Box<BpfExec>),
+    Output { call: CallId, stream: Stream, data: Vec<u8> },
     Exit { call: CallId, time: Duration, status: ExitStatus },
+}
+
+pub enum Stream {
+    Stdout,
+    Stderr,
+    /// The arguments and the environment, each ending in a NUL.
+    Strings,
 }
 
 pub struct BpfExec {
@@ -28,8 +38,11 @@ pub struct BpfExec {
     pub errno: Option<Errno>,
     /// Which of the prefixes matched.
     pub prefix: usize,
-    /// Which of the protocol's verbs it has.
-    pub verb: Option<usize>,
+    /// For each kind, one more than the index of its verb that the call has, or 0.
+    verbs: [u64; MAX_KINDS],
+    pub has_arguments: bool,
+    /// The whole size of [`Stream::Strings`].
+    pub strings_size: usize,
     /// The call that this one is a part of.
     pub parent: CallId,
     /// The parent's own process made this exec, so both end together.
@@ -49,6 +62,16 @@ pub struct BpfExec {
     pub fs_path: RawName,
     /// In the caller's root.
     pub path: RawName,
+    /// The value of the variable that names the pod which the call is for. It may hold a secret.
+    pub pod_variable: RawName,
+}
+
+impl BpfExec {
+    /// The verb that the call has, if it is one of this kind.
+    pub fn verb(&self, kind: Kind) -> Option<&'static str> {
+        let index = self.verbs.get(kind as usize)?.checked_sub(1)?;
+        kind.protocol().verbs.get(index as usize).copied()
+    }
 }
 
 struct EventBytes<'a>(&'a [u8]);
@@ -78,7 +101,8 @@ impl EventBytes<'_> {
         let capabilities = Capabilities(self.word()?);
         let count = self.word()? as usize;
         let groups = self.array::<{ 4 * MAX_GROUPS }>()?;
-        let groups = groups.as_chunks().0.iter().take(count).map(|&it| Gid(u32::from_ne_bytes(it)));
+        let groups =
+            groups.as_chunks().0.iter().take(count).map(|&gid| Gid(u32::from_ne_bytes(gid)));
         Some(Credentials { uid, gid, groups: groups.collect(), capabilities })
     }
 }
@@ -86,34 +110,46 @@ impl EventBytes<'_> {
 impl BpfEvent {
     /// The fields are read in the order of the structs in C.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut it = EventBytes(bytes);
-        let event_type = it.word()?;
-        let call = CallId(it.word()?);
+        let mut fields = EventBytes(bytes);
+        let event_type = fields.word()?;
+        let call = CallId(fields.word()?);
         match event_type {
             0 => {
                 let exec = BpfExec {
-                    time: Duration::from_nanos(it.word()?),
-                    errno: Some(it.word()? as i32).filter(|&it| it != 0).map(Errno::from_raw),
-                    prefix: it.word()? as usize,
-                    verb: (it.word()? as usize).checked_sub(1),
-                    parent: CallId(it.word()?),
-                    replaces_parent: it.word()? != 0,
-                    pipes: [it.word()?, it.word()?],
-                    pid: it.pid()?,
-                    root: CallersRoot { pid: it.pid()?, mount_id: it.word()? },
-                    cgroup_pid: it.pid()?,
-                    cgroup: it.word()?,
-                    credentials: it.credentials()?,
-                    caller: it.text::<NAME_SIZE>()?,
-                    fs_path: it.text::<LONGEST_PATH>()?,
-                    path: it.text::<LONGEST_PATH>()?,
+                    time: Duration::from_nanos(fields.word()?),
+                    errno: Some(fields.word()? as i32)
+                        .filter(|&errno| errno != 0)
+                        .map(Errno::from_raw),
+                    prefix: fields.word()? as usize,
+                    verbs: [fields.word()?, fields.word()?, fields.word()?, fields.word()?],
+                    has_arguments: fields.word()? != 0,
+                    strings_size: fields.word()? as usize,
+                    parent: CallId(fields.word()?),
+                    replaces_parent: fields.word()? != 0,
+                    pipes: [fields.word()?, fields.word()?],
+                    pid: fields.pid()?,
+                    root: CallersRoot { pid: fields.pid()?, mount_id: fields.word()? },
+                    cgroup_pid: fields.pid()?,
+                    cgroup: fields.word()?,
+                    credentials: fields.credentials()?,
+                    caller: fields.text::<NAME_SIZE>()?,
+                    fs_path: fields.text::<LONGEST_PATH>()?,
+                    path: fields.text::<LONGEST_PATH>()?,
+                    pod_variable: fields.text::<POD_VARIABLE_SIZE>()?,
                 };
-                Some(Self::BpfExec(call, Box::new(exec)))
+                Some(Self::Exec(call, Box::new(exec)))
             }
-            1 => Some(Self::Output { call, is_stderr: it.word()? != 0, data: it.0.to_vec() }),
+            1 => {
+                let stream = match fields.word()? {
+                    0 => Stream::Stdout,
+                    1 => Stream::Stderr,
+                    _ => Stream::Strings,
+                };
+                Some(Self::Output { call, stream, data: fields.0.to_vec() })
+            }
             _ => {
-                let time = Duration::from_nanos(it.word()?);
-                Some(Self::Exit { call, time, status: ExitStatus::from_raw(it.word()? as i32) })
+                let time = Duration::from_nanos(fields.word()?);
+                Some(Self::Exit { call, time, status: ExitStatus::from_raw(fields.word()? as i32) })
             }
         }
     }

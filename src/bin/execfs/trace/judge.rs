@@ -18,7 +18,7 @@ use crate::exec::predict::{self, ProgramPath};
 use crate::exec::{Environment, ExecContext};
 use crate::host::process_context::ProcessContext;
 use crate::model::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
-use crate::plugin::{Defect, Reply, ReplyStream, reply};
+use crate::plugin::{Defect, Kind, Reply, ReplyStream, reply};
 use crate::sys::child::{Limits, RunStatus};
 use crate::sys::mountinfo::Mount;
 
@@ -27,11 +27,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 pub enum CallVerdict {
     Ok,
-    /// As `why` and the log have it.
+    /// As `why`, the log or `doctor --probe` has it.
     Explained(Explanation),
-    /// As `doctor --probe` has it.
-    Rejected(Defect),
-    /// It ended badly, and its kind says nothing of such a call.
+    /// It ended badly, and is no call of any kind of plugin.
     BadEnd(ExitStatus),
 }
 
@@ -39,52 +37,57 @@ pub fn all(calls: Vec<Call>) -> Vec<(Call, CallVerdict)> {
     let deadline = Instant::now() + TIME_LIMIT;
     // These calls have all ended, so one look at the files is as good for each.
     let mut known = HashMap::new();
-    let mut judge = |call: &Call| {
-        let rejected = call.status().and_then(|status| judge_reply(call, status));
-        let bad_end = call.status().filter(|status| call.verb.is_none() && !status.success());
-        let verdict = match (rejected, bad_end) {
-            (Some(defect), _) => CallVerdict::Rejected(defect),
-            (None, Some(status)) => CallVerdict::BadEnd(status),
-            (None, None) if call.errno().is_none() => return CallVerdict::Ok,
-            (None, None) => CallVerdict::Ok,
-        };
-        let end = (call.errno().map(|it| it as i32), call.status().map(ExitStatus::into_raw));
+    let mut from_files = |call: &Call| {
+        let end = (call.errno().map(|errno| errno as i32), call.status().map(ExitStatus::into_raw));
         let caller = (call.root, call.credentials.clone(), call.workload.clone());
-        let explanation =
-            known.entry((call.callers_path.clone(), caller, end)).or_insert_with(|| {
-                match call.end? {
-                    End::Failed(errno) => Some(explain_errno(call, errno, deadline)),
-                    End::Exited(status, _) => explain_end(call, status, deadline),
-                }
-            });
-        explanation.clone().map_or(verdict, CallVerdict::Explained)
+        let explain = || match call.end? {
+            End::Failed(errno) => Some(explain_errno(call, errno, deadline)),
+            End::Exited(status, _) => explain_end(call, status, deadline),
+        };
+        known.entry((call.callers_path.clone(), caller, end)).or_insert_with(explain).clone()
+    };
+    let mut judge = |call: &Call| {
+        let by_its_end = match (call.end, call.kind) {
+            (Some(End::Exited(status, duration)), Some(kind)) => {
+                let Some(Defect { cause, detail, advice, .. }) =
+                    judge_reply(call, kind, status, duration)
+                else {
+                    return CallVerdict::Ok;
+                };
+                CallVerdict::Explained(Explanation { cause, detail, remedy: advice })
+            }
+            (Some(End::Exited(status, _)), None) if !status.success() => {
+                CallVerdict::BadEnd(status)
+            }
+            _ => CallVerdict::Ok,
+        };
+        from_files(call).map_or(by_its_end, CallVerdict::Explained)
     };
     let verdicts: Vec<_> = calls.iter().map(&mut judge).collect();
     calls.into_iter().zip(verdicts).collect()
 }
 
-fn judge_reply(call: &Call, status: ExitStatus) -> Option<Defect> {
+fn judge_reply(call: &Call, kind: Kind, status: ExitStatus, duration: Duration) -> Option<Defect> {
     let Call { stdout, stderr, .. } = call;
-    let kind = call.directory.kind;
     let (output, other_output): (_, &[u8]) = match reply::stream(kind) {
+        ReplyStream::Stdout => (stdout.is_whole().then_some(&*stdout.seen), &stderr.seen),
         ReplyStream::Combined if stdout.is_whole() && stderr.is_whole() => {
             (Some(&*call.combined), &[])
         }
-        ReplyStream::Stdout if stdout.is_whole() => (Some(&*stdout.seen), &stderr.seen),
-        _ => (None, &call.combined),
+        ReplyStream::Combined => (None, &call.combined),
     };
     let killed = RunStatus::Killed(status.signal().unwrap_or_default());
-    reply::judge(
-        kind,
-        &Reply {
-            verb: call.verb,
-            status: &status.code().map_or(killed, RunStatus::Exited),
-            output,
-            other_output,
-            // A trace ends no call.
-            limits: Limits { time: Duration::MAX, output: usize::MAX },
-        },
-    )
+    let reply = Reply {
+        verb: call.verb,
+        api_version: call.api_version.as_deref(),
+        status: &status.code().map_or(killed, RunStatus::Exited),
+        output,
+        other_output,
+        secrets: &call.secrets,
+        // A trace ends no call.
+        limits: Limits { time: Duration::MAX, output: usize::MAX },
+    };
+    reply::killed_at_time_limit(kind, &reply, duration).or_else(|| reply::judge(kind, &reply))
 }
 
 /// Whose root a call is examined in.
@@ -106,7 +109,7 @@ fn examine<T: Serialize + DeserializeOwned>(
         Some(context) => (context, call.callers_path.as_path().to_owned(), Root::Callers),
         None => {
             let context = ProcessContext::here(call.credentials.clone()).ok()?;
-            (context, call.directory.path.join(&call.path), Root::Ours)
+            (context, call.file(), Root::Ours)
         }
     };
     let result = context.run_in_child(|context, mounts| {
@@ -127,9 +130,9 @@ fn explain_end(call: &Call, status: ExitStatus, deadline: Instant) -> Option<Exp
 fn explain_errno(call: &Call, errno: Errno, deadline: Instant) -> Explanation {
     let examined = examine(call, deadline, |context, mounts, path| {
         let predicted = predict::predict_with_mounts(context, mounts, path).diagnosis;
-        let file = call.directory.path.join(&call.path).metadata();
+        let file = call.file().metadata();
         let changed =
-            file.ok().and_then(|it| Timestamp::new(it.ctime(), it.ctime_nsec() as i32).ok());
+            file.ok().and_then(|stat| Timestamp::new(stat.ctime(), stat.ctime_nsec() as i32).ok());
         (predicted, changed.is_some_and(|time| time <= call.time))
     });
     let name = ErrnoName::from(errno);
@@ -170,7 +173,7 @@ fn explain_errno(call: &Call, errno: Errno, deadline: Instant) -> Explanation {
             "Its permissions allow it, so SELinux, AppArmor, Landlock, seccomp or a fanotify \
              listener such as fapolicyd refused it.",
             "Find the denial with `ausearch -m avc,fanotify` or `dmesg`, and allow it in that \
-             policy. No grant fixes this.",
+             policy.",
         ),
         _ => (Cause::Unknown, "The files may have changed since the call.", WHY),
     };
@@ -178,7 +181,7 @@ fn explain_errno(call: &Call, errno: Errno, deadline: Instant) -> Explanation {
 }
 
 const WHY: &str =
-    "If it happens again, run `execfs why --pid PID PATH` for a caller that is running.";
+    "If it happens again, run `execfs why` on the file, with --pid of a caller that is running.";
 
 fn explanation(Diagnosis { cause, detail, remedy, .. }: Diagnosis) -> Explanation {
     Explanation { cause, detail: detail.unwrap_or_default(), remedy: remedy.unwrap_or_default() }

@@ -10,13 +10,12 @@ use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, RingBuf};
 use aya::programs::RawTracePoint;
 use aya::{Ebpf, EbpfLoader};
-use clap::ValueEnum;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
 use super::directories::Prefix;
 use super::event::{BpfEvent, CallId};
 use crate::model::{Error, Pid, RawName, Result, reason};
-use crate::plugin::{Kind, ReplyStream, VerbLocation, reply};
+use crate::plugin::{Kind, VerbLocation};
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 const INSTEAD: &str =
@@ -27,7 +26,7 @@ const TRACEPOINTS: [&str; 4] =
 
 /// `union word`: a verb or the name of a variable, padded with zeros.
 const WORD: usize = 32;
-const KIND_SIZE: usize = 2 * size_of::<u64>() + (1 + 16) * WORD;
+const KIND_SIZE: usize = 2 * (size_of::<u64>() + WORD) + 16 * WORD;
 const KEY_SIZE: usize = 256;
 const MAX_TASKS: usize = 16384;
 
@@ -37,8 +36,8 @@ type Failure = Box<dyn std::error::Error>;
 pub struct Kernel {
     programs: Option<Ebpf>,
     events: RingBuf<MapData>,
-    directories: LpmTrie<MapData, [u8; KEY_SIZE], [u32; 2]>,
-    calls: HashMap<MapData, u64, [u64; 11]>,
+    directories: LpmTrie<MapData, [u8; KEY_SIZE], u32>,
+    calls: HashMap<MapData, u64, [u64; 9]>,
     tasks: HashMap<MapData, u64, [u64; 4]>,
     dropped: Array<MapData, u64>,
 }
@@ -80,14 +79,14 @@ impl Kernel {
 
     fn load() -> Result<Self, Failure> {
         let namespace =
-            |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map(|it| it.ino() as u32);
+            |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map(|link| link.ino() as u32);
         let mut object = EbpfLoader::new()
             .override_global("actions", &actions(), true)
             .override_global("our_pid_namespace", &namespace("pid")?, true)
             .override_global("our_user_namespace", &namespace("user")?, true)
             .load(aya::include_bytes_aligned!("bpf/trace.o"))?;
         let mut kinds: Array<_, [u8; KIND_SIZE]> = take(&mut object, "kinds")?;
-        for &kind in Kind::value_variants() {
+        for kind in Kind::all() {
             kinds.set(kind as u32, encode(kind).ok_or("a verb does not fit")?, 0)?;
         }
         for name in TRACEPOINTS {
@@ -113,14 +112,13 @@ impl Kernel {
 
     /// An exec below `prefix` then gives an event with `index`.
     pub fn add(&mut self, prefix: &Prefix, index: usize) -> Result<()> {
-        let value = [index as u32, prefix.directory.kind as u32];
         let cannot = |why: &dyn std::fmt::Display| {
             Error::failed(format!("cannot trace {}: {why}", RawName::new(&prefix.directory.path)))
         };
         let too_long =
             || cannot(&"its path is over 250 bytes long").next("name a directory above it");
         let key = key(prefix).ok_or_else(too_long)?;
-        self.directories.insert(&key, value, 0).map_err(|error| cannot(&error))
+        self.directories.insert(&key, index as u32, 0).map_err(|error| cannot(&error))
     }
 
     pub fn remove(&mut self, prefix: &Prefix) {
@@ -195,15 +193,19 @@ fn padded<const N: usize>(bytes: &[u8]) -> Option<[u8; N]> {
 /// `struct kind`.
 fn encode(kind: Kind) -> Option<[u8; KIND_SIZE]> {
     let protocol = kind.protocol();
-    let variable = match protocol.verb_location {
-        // A kind with no source has no verbs, so nothing matches and nothing leaves the kernel.
-        VerbLocation::FirstArgument | VerbLocation::None => String::new(),
-        VerbLocation::Variable(name) => format!("{name}="),
+    let verb_variable = match protocol.verb_location {
+        VerbLocation::Variable(name) => Some(name),
+        // A kind with no place for a verb has no verbs, so no first argument matches.
+        VerbLocation::FirstArgument | VerbLocation::None => None,
     };
-    let is_secret = reply::stream(kind) == ReplyStream::SecretStdout;
-    let mut bytes = [is_secret.into(), variable.len() as u64].map(u64::to_ne_bytes).concat();
-    for word in [&*variable].iter().chain(protocol.verbs) {
-        bytes.extend(padded::<WORD>(word.as_bytes())?);
+    let mut bytes = Vec::new();
+    for variable in [verb_variable, protocol.pod_variable] {
+        let start = variable.map(|name| format!("{name}=")).unwrap_or_default();
+        bytes.extend((start.len() as u64).to_ne_bytes());
+        bytes.extend(padded::<WORD>(start.as_bytes())?);
+    }
+    for verb in protocol.verbs {
+        bytes.extend(padded::<WORD>(verb.as_bytes())?);
     }
     padded(&bytes)
 }
@@ -217,7 +219,7 @@ fn key(Prefix { fs_path, .. }: &Prefix) -> Option<Key<[u8; KEY_SIZE]>> {
 
 fn refusal(error: &(dyn std::error::Error + 'static)) -> Error {
     let mut causes = std::iter::successors(Some(error), |error| error.source());
-    let errno = causes.find_map(|it| it.downcast_ref::<io::Error>()?.raw_os_error());
+    let errno = causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
     // The verifier's own verdict is at the end of its log.
     let text = error.to_string();
     let last_lines: Vec<_> = text.trim_end().lines().rev().take(4).collect();

@@ -1,18 +1,18 @@
 //! `execfs trace`: each call of a plugin, as the kernel sees it. The daemon uses nothing of this.
 //!
 //! The program in `bpf` picks out the calls in [`directories`]. [`tracer`] puts its events together,
-//! and [`judge`] gives each call that has ended its cause.
+//! [`kind`] says what each call is, and [`judge`] gives each call that has ended its cause.
 
 mod call;
-mod cgroups;
+mod caller;
 pub mod directories;
 mod event;
 mod judge;
 mod kernel;
-mod root;
+mod kind;
 mod tracer;
 
-pub use call::{Call, End, Output};
+pub use call::{Call, End, Hidden};
 pub use judge::CallVerdict;
 pub use kernel::Dropped;
 pub use tracer::Tracer;

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::mem::take;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -10,12 +11,15 @@ use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
 
 use super::call::{Call, End, Output};
-use super::cgroups::Cgroups;
+use super::caller::Cgroups;
 use super::directories::{self, Directory, Prefix};
-use super::event::{BpfEvent, BpfExec, CallId};
+use super::event::{BpfEvent, BpfExec, CallId, Stream};
 use super::judge::{self, CallVerdict};
 use super::kernel::{Dropped, Kernel};
-use crate::model::{Pid, Result};
+use super::kind::{self, Providers};
+use crate::model::{Pid, Result, Uid};
+use crate::plugin::{Kind, Secrets};
+use crate::proc::syscall::pod_in_cni_args;
 
 /// More than the ring holds of execs. It keeps a flood from holding up everything else.
 const MAX_EVENTS: usize = 100_000;
@@ -24,6 +28,7 @@ const RESCAN: Duration = Duration::from_millis(100);
 pub struct Tracer {
     kernel: Kernel,
     directories: Vec<Directory>,
+    providers: Providers,
     /// Every one so far, since events name them by position, and whether the kernel has it.
     prefixes: Vec<(Prefix, bool)>,
     scanned: Instant,
@@ -34,13 +39,20 @@ pub struct Tracer {
 struct OpenCall {
     call: Call,
     exec: Box<BpfExec>,
+    /// The kind of the call that this one is a part of.
+    outer_kind: Option<Kind>,
+    /// The secrets of that call, which it may pass on under any name.
+    outer_secrets: Secrets,
+    /// The arguments and the environment, until they have all come.
+    strings: Vec<u8>,
 }
 
 impl Tracer {
-    pub fn start(directories: Vec<Directory>) -> Result<Self> {
+    pub fn start(directories: Vec<Directory>, providers: Providers) -> Result<Self> {
         let mut tracer = Self {
             kernel: Kernel::attach()?,
             directories,
+            providers,
             prefixes: Vec::new(),
             scanned: Instant::now(),
             cgroups: Cgroups::default(),
@@ -77,7 +89,7 @@ impl Tracer {
         let ended = self.exited().filter(|id| !held.contains(id)).collect();
         let mut ended = self.close(ended);
         let running = self.close(self.open.keys().copied().collect());
-        for mut call in running.iter().filter(|it| it.end.is_some()).cloned() {
+        for mut call in running.iter().filter(|call| call.end.is_some()).cloned() {
             // A child may yet write the reply.
             (call.stdout.size, call.stderr.size) = (None, None);
             ended.push(call);
@@ -96,7 +108,7 @@ impl Tracer {
             }
         }
         for prefix in current {
-            if !self.prefixes.iter().any(|(it, is_active)| *is_active && *it == prefix) {
+            if !self.prefixes.iter().any(|(known, is_active)| *is_active && *known == prefix) {
                 self.kernel.add(&prefix, self.prefixes.len())?;
                 self.prefixes.push((prefix, true));
             }
@@ -108,14 +120,14 @@ impl Tracer {
         for _ in 0..MAX_EVENTS {
             match self.kernel.next_event() {
                 None => break,
-                Some(BpfEvent::BpfExec(id, exec)) => {
-                    let call = self.describe(&exec);
-                    self.open.extend(call.map(|call| (id, OpenCall { call, exec })));
+                Some(BpfEvent::Exec(id, exec)) => {
+                    let open = self.describe(exec);
+                    self.open.extend(open.map(|open| (id, open)));
                 }
-                Some(BpfEvent::Output { call, is_stderr, data }) => {
-                    let Some(OpenCall { call, .. }) = self.open.get_mut(&call) else { continue };
-                    call.combined.extend(&data);
-                    if is_stderr { &mut call.stderr } else { &mut call.stdout }.seen.extend(data);
+                Some(BpfEvent::Output { call, stream, data }) => {
+                    if let Some(open) = self.open.get_mut(&call) {
+                        open.add(stream, data);
+                    }
                 }
                 Some(BpfEvent::Exit { mut call, time, status }) => {
                     while let Some(open) = self.open.get_mut(&call) {
@@ -131,31 +143,44 @@ impl Tracer {
         }
     }
 
-    fn describe(&mut self, exec: &BpfExec) -> Option<Call> {
+    fn describe(&mut self, exec: Box<BpfExec>) -> Option<OpenCall> {
         let (Prefix { fs_path, directory, below }, _) = self.prefixes.get(exec.prefix)?;
         let rest = exec.fs_path.as_path().strip_prefix(&fs_path.path).ok()?;
-        let verbs = directory.kind.protocol().verbs;
+        let path: PathBuf = below.components().chain(rest.components()).collect();
+        let file = directory.path.join(&path);
+        // A failed exec has no call of its own in the kernel, and so no outer one.
+        let outer = self.open.get(&exec.parent).filter(|_| exec.errno.is_none());
+        let outer_kind = outer.and_then(|outer| outer.call.kind);
+        let outer_secrets = outer.map(|outer| outer.call.secrets.clone()).unwrap_or_default();
+        let kind = kind::at_exec(&exec, &file, outer_kind, &self.providers);
+        let names_pod = kind == Some(Kind::Cni) && exec.credentials.uid == Uid::ROOT;
+        let has_strings = exec.errno.is_none() && exec.strings_size > 0;
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(exec.time, Duration::from);
-        Some(Call {
+        let call = Call {
             time: Timestamp::now().checked_sub(now.saturating_sub(exec.time)).ok()?,
-            directory: directory.clone(),
-            path: below.components().chain(rest.components()).collect(),
+            directory: directory.path.clone(),
+            path,
             callers_path: exec.path.clone(),
-            verb: exec.verb.and_then(|index| verbs.get(index).copied()),
+            kind,
+            verb: kind.and_then(|kind| exec.verb(kind)),
+            for_pod: pod_in_cni_args(exec.pod_variable.as_bytes()).filter(|_| names_pod),
+            api_version: self.providers.api_version(&file).flatten().map(String::from),
             pid: exec.pid,
             root: exec.root,
             caller: exec.caller.clone(),
             credentials: exec.credentials.clone(),
-            workload: self.cgroups.workload(exec),
+            workload: self.cgroups.workload(&exec),
             end: exec.errno.map(End::Failed),
             stdout: Output::default(),
             stderr: Output::default(),
             combined: Vec::new(),
-        })
+            secrets: if has_strings { Secrets::unknown() } else { Secrets::default() },
+        };
+        Some(OpenCall { call, exec, outer_kind, outer_secrets, strings: Vec::new() })
     }
 
     fn exited(&self) -> impl Iterator<Item = CallId> {
-        self.open.iter().filter(|(_, it)| it.call.end.is_some()).map(|(&id, _)| id)
+        self.open.iter().filter(|(_, open)| open.call.end.is_some()).map(|(&id, _)| id)
     }
 
     /// The calls that have exited, and have left a child with their output open.
@@ -165,7 +190,7 @@ impl Tracer {
             return held;
         }
         for (mut id, pid) in self.kernel.processes().collect::<HashSet<_>>() {
-            while let Some(OpenCall { call, exec }) = self.open.get(&id) {
+            while let Some(OpenCall { call, exec, .. }) = self.open.get(&id) {
                 if call.end.is_some() && has_open(pid, exec.pipes) {
                     held.insert(id);
                 }
@@ -179,7 +204,14 @@ impl Tracer {
     fn close(&mut self, ids: Vec<CallId>) -> Vec<Call> {
         let mut calls = Vec::new();
         for id in ids {
-            let Some(OpenCall { mut call, .. }) = self.open.remove(&id) else { continue };
+            let Some(OpenCall { mut call, outer_kind, .. }) = self.open.remove(&id) else {
+                continue;
+            };
+            let kind = kind::at_end(call.kind, outer_kind, &call.stdout.seen);
+            call.verb.take_if(|_| kind != call.kind);
+            call.kind = kind;
+            call.secrets =
+                call.secrets.with_output(&call.stdout.seen).with_output(&call.stderr.seen);
             let totals = self.kernel.forget(id);
             [call.stdout.size, call.stderr.size] =
                 totals.written.map(|size| totals.is_complete.then_some(size));
@@ -187,6 +219,25 @@ impl Tracer {
         }
         calls.sort_by_key(|call| call.time);
         calls
+    }
+}
+
+impl OpenCall {
+    fn add(&mut self, stream: Stream, data: Vec<u8>) {
+        let output = match stream {
+            Stream::Stdout => &mut self.call.stdout,
+            Stream::Stderr => &mut self.call.stderr,
+            Stream::Strings => {
+                self.strings.extend(data);
+                if self.strings.len() == self.exec.strings_size {
+                    self.call.secrets =
+                        take(&mut self.outer_secrets).with_strings(&take(&mut self.strings));
+                }
+                return;
+            }
+        };
+        output.seen.extend(&data);
+        self.call.combined.extend(data);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Calls and the closing summary, for a person.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
@@ -26,11 +26,19 @@ pub struct Table {
     calls: u64,
     /// By cause.
     failures: BTreeMap<String, u64>,
+    /// Why the output of healthy calls was hidden. Their rows have no room for that.
+    hidden: BTreeSet<String>,
 }
 
 impl Table {
     pub fn new(shows_directory: bool) -> Self {
-        Self { shows_directory, folds: Vec::new(), calls: 0, failures: BTreeMap::new() }
+        Self {
+            shows_directory,
+            folds: Vec::new(),
+            calls: 0,
+            failures: BTreeMap::new(),
+            hidden: BTreeSet::new(),
+        }
     }
 
     pub fn count(&mut self, line: &Line) {
@@ -42,19 +50,27 @@ impl Table {
 
     /// A fold ends when the same call turns out differently, so the last row is always the latest.
     pub fn add(&mut self, out: &mut dyn Write, line: Line) -> io::Result<()> {
-        let ended = match self.folds.iter().position(|it| subject(&it.record) == subject(&line)) {
-            Some(index) if result(&self.folds[index].record) == result(&line) => {
-                self.folds[index].add(line.time);
-                return Ok(());
-            }
-            Some(index) => Some(self.folds.remove(index)),
-            None => (self.folds.len() == MAX_FOLDS).then(|| self.folds.remove(0)),
-        };
+        if let Some(fold) = self.folds.iter_mut().find(|fold| is_repeat(&fold.record, &line)) {
+            fold.add(line.time);
+            return Ok(());
+        }
+        self.end_repeats(out, &line)?;
+        if line.is_ok && self.hidden.len() < MAX_LISTED {
+            self.hidden.extend(line.hidden.clone());
+        }
         let now = Instant::now();
+        let oldest = (self.folds.len() == MAX_FOLDS).then(|| self.folds.remove(0));
         let mut fold = RepeatCounter::at(line.time, line, now);
-        let reports = [ended.and_then(|mut it| it.report(now, PAUSE)), fold.report(now, PAUSE)];
+        let reports = [oldest.and_then(|mut old| old.report(now, PAUSE)), fold.report(now, PAUSE)];
         self.folds.push(fold);
-        reports.into_iter().flatten().try_for_each(|it| self.write(out, it))
+        reports.into_iter().flatten().try_for_each(|report| self.write(out, report))
+    }
+
+    /// Ends the fold of the same call as `line`, so that its next failure is shown whole.
+    pub fn end_repeats(&mut self, out: &mut dyn Write, line: &Line) -> io::Result<()> {
+        let index = self.folds.iter().position(|fold| subject(&fold.record) == subject(line));
+        let report = index.and_then(|index| self.folds.remove(index).report(Instant::now(), PAUSE));
+        report.map_or(Ok(()), |report| self.write(out, report))
     }
 
     /// Those that have waited long enough, or `all`.
@@ -62,11 +78,12 @@ impl Table {
         let now = Instant::now();
         let due = self.folds.iter_mut().filter(|fold| all || fold.due <= now);
         let reports: Vec<_> = due.filter_map(|fold| fold.report(now, PAUSE)).collect();
-        reports.into_iter().try_for_each(|it| self.write(out, it))
+        reports.into_iter().try_for_each(|report| self.write(out, report))
     }
 
     fn write(&self, out: &mut dyn Write, report: FoldReport<Line>) -> io::Result<()> {
         let FoldReport { record: line, repeats, is_first } = report;
+        let Line { caller, uid, .. } = &line;
         let directory =
             if self.shows_directory { format!("{}/", line.directory) } else { "".into() };
         let verb = line.verb.map(|verb| format!(" {verb}")).unwrap_or_default();
@@ -82,22 +99,31 @@ impl Table {
             words::when(repeats.first),
             line.path
         )?;
+        let for_pod =
+            line.for_pod.as_ref().map(|pod| format!(" for pod {pod}")).unwrap_or_default();
         if !is_first {
             let until = words::when_after(repeats.last, repeats.first);
             let times = counted(repeats.count, "more time");
-            return writeln!(out, ") from {} [{times}, until {until}]", line.caller);
+            return writeln!(out, "){for_pod} from {caller} [{times}, until {until}]");
         }
-        writeln!(
-            out,
-            "{})",
-            line.duration_ms.map(|it| format!(", {it:.1} ms")).unwrap_or_default()
-        )?;
-        let workload = line.workload.describe().map(|it| format!(", {it}")).unwrap_or_default();
+        line.duration_ms.iter().try_for_each(|time| write!(out, ", {time:.1} ms"))?;
+        let workload =
+            line.workload.describe().map(|names| format!(", {names}")).unwrap_or_default();
+        if line.is_ok {
+            let size = line.stdout_bytes.zip(line.stderr_bytes).filter(|_| line.hidden.is_some());
+            size.iter().try_for_each(|(stdout, stderr)| {
+                write!(out, ", {} bytes hidden", stdout + stderr)
+            })?;
+            return writeln!(out, "){for_pod} from {caller}, uid {uid}{workload}");
+        }
+        writeln!(out, "){for_pod}")?;
         let pid = line.pid.map(|pid| format!(", as pid {pid}")).unwrap_or_default();
-        writeln!(out, "    caller: {}, uid {}{workload}{pid}", line.caller, line.uid)?;
+        writeln!(out, "    caller: {caller}, uid {uid}{workload}{pid}")?;
         write_stream(out, "stdout", line.stdout.as_deref().unwrap_or_default(), line.stdout_bytes)?;
         write_stream(out, "stderr", &line.stderr, line.stderr_bytes)?;
-        for (label, text) in [("detail", &line.detail), ("remedy", &line.remedy)] {
+        for (label, text) in
+            [("hidden", &line.hidden), ("detail", &line.detail), ("remedy", &line.remedy)]
+        {
             text.iter().try_for_each(|text| writeln!(out, "    {label}: {}", printable(text)))?;
         }
         Ok(())
@@ -115,6 +141,7 @@ impl Table {
             "{calls} ended in {:.1} s, {failed} badly{causes}.",
             traced.as_secs_f64()
         )];
+        lines.extend(self.hidden.iter().map(|why| format!("Hidden: {}", printable(why))));
         lines.extend(running.iter().take(MAX_LISTED).map(still_running));
         if running.len() > MAX_LISTED {
             lines.push(format!("{} more are still running.", running.len() - MAX_LISTED));
@@ -130,13 +157,17 @@ impl Table {
     }
 }
 
-fn subject(it: &Line) -> impl PartialEq {
-    (&it.directory, &it.path, it.verb, &it.caller, it.uid, &it.workload)
+fn subject(line: &Line) -> impl PartialEq {
+    (&line.directory, &line.path, line.verb, &line.for_pod, &line.caller, line.uid, &line.workload)
 }
 
-/// Pids and durations may differ.
-fn result(it: &Line) -> impl PartialEq {
-    (&it.errno, it.status, &it.signal, &it.stdout, &it.stderr, &it.cause, &it.detail)
+/// Pids and durations may differ, and so may the output of a healthy call, which has no row.
+fn is_repeat(first: &Line, next: &Line) -> bool {
+    fn result(line: &Line) -> impl PartialEq {
+        let output = (!line.is_ok).then_some((&line.stdout, &line.stderr));
+        (&line.errno, line.status, &line.signal, &line.cause, &line.detail, output)
+    }
+    subject(first) == subject(next) && result(first) == result(next)
 }
 
 fn counted(count: u64, noun: &str) -> String {
@@ -146,7 +177,9 @@ fn counted(count: u64, noun: &str) -> String {
 fn write_stream(out: &mut dyn Write, label: &str, text: &str, size: Option<u64>) -> io::Result<()> {
     text.lines().try_for_each(|line| writeln!(out, "    {label}| {}", printable(line)))?;
     match size {
-        Some(size) if size > text.len() as u64 => writeln!(out, "    {label}: {size} bytes in all"),
+        Some(size) if size > text.len() as u64 => {
+            writeln!(out, "    {label}: {} in all", counted(size, "byte"))
+        }
         _ => Ok(()),
     }
 }

@@ -13,7 +13,7 @@ use crate::host::consumer::{ConsumerId, ConsumerProcess};
 use crate::host::mount_table::rebase;
 use crate::host::timeout::{SCAN_TIMEOUT, try_in_child};
 use crate::model::{Context, Error, RawName, Result, Uid};
-use crate::plugin::{Kind, ReplyStream, reply};
+use crate::plugin::{Kind, ReplyStream, Secrets, reply};
 use crate::proc::Process;
 use crate::sys::child::{self, Limits, Namespaces, Privileges, Streams};
 use crate::sys::mountinfo;
@@ -63,9 +63,10 @@ pub fn run(
     let is_withheld =
         !(skipped_confinement.is_empty() || is_named || is_genuine(&consumer.label, process));
     // Any other program there may be an installer or a daemon.
-    let plugins = scan.runnable().filter(|it| !is_withheld && consumer.needs(it));
+    let plugins = scan.runnable().filter(|plugin| !is_withheld && consumer.needs(plugin));
     let runs = plugins.map(run).collect::<Result<_>>().map_err(needs_root)?;
-    Ok(Some(ProbeFacts { verb, limits, skipped_confinement, is_withheld, runs }))
+    let secrets = Secrets::default().with_strings(&environment);
+    Ok(Some(ProbeFacts { verb, limits, skipped_confinement, is_withheld, runs, secrets }))
 }
 
 /// Any container can name a process kubelet, and so have its own program run with less confinement.
@@ -115,7 +116,7 @@ fn cgroups(process: &Process) -> io::Result<Vec<File>> {
             }
         });
         // The last is the one on top. In a cgroup namespace, some are rooted out of our reach.
-        let dirs = of_hierarchy.map(|it| rebase(Path::new(path), &it.root, &it.point));
+        let dirs = of_hierarchy.map(|mount| rebase(Path::new(path), &mount.root, &mount.point));
         let dir = dirs.reduce(|earlier, later| later.or(earlier))?;
         let dir = dir.ok_or_else(|| io::Error::other("its cgroup is out of reach"));
         Some(dir.and_then(|dir| File::options().write(true).open(dir.join("cgroup.procs"))))

@@ -13,13 +13,12 @@ use crate::sys::child::RunStatus;
 const INCOMPATIBLE_VERSION: u64 = 1;
 
 pub fn judge(reply: &Reply) -> Option<Defect> {
-    // Without a command it may be a daemon, as `dhcp daemon` is.
     let verb = reply.verb?;
     let output = reply.output.map(String::from_utf8_lossy);
     if !matches!(reply.status, RunStatus::Exited(0)) {
-        let error = output.and_then(|it| serde_json::from_str::<Value>(&it).ok());
+        let error = output.and_then(|text| serde_json::from_str::<Value>(&text).ok());
         let defect = reply.failure("Correct what the plugin reports.")?;
-        return Some(match error.and_then(|it| it["code"].as_u64()) {
+        return Some(match error.and_then(|error| error["code"].as_u64()) {
             Some(INCOMPATIBLE_VERSION) => Defect::new(
                 Cause::UnsupportedVersion,
                 defect.detail,
@@ -44,7 +43,7 @@ pub fn judge(reply: &Reply) -> Option<Defect> {
 
 pub fn judge_version(output: &[u8], plugin: &ConfiguredPlugin) -> Option<Defect> {
     let wanted = plugin.version.as_ref()?;
-    let supported = supported_versions(output).filter(|it| !it.contains(wanted))?;
+    let supported = supported_versions(output).filter(|versions| !versions.contains(wanted))?;
     let [wanted, supported] = [wanted, &supported.join(", ")].map(RawName::new);
     let (asker, advice) = match plugin.named_in.as_ref().map(word) {
         Some(file) => {
@@ -61,7 +60,7 @@ pub fn judge_version(output: &[u8], plugin: &ConfiguredPlugin) -> Option<Defect>
 fn supported_versions(output: &[u8]) -> Option<Vec<String>> {
     let reply: Value = serde_json::from_slice(output).ok()?;
     let listed = serde_json::from_value::<Vec<_>>(reply["supportedVersions"].clone()).ok();
-    match (reply["cniVersion"].as_str()?, listed.filter(|it| !it.is_empty())) {
+    match (reply["cniVersion"].as_str()?, listed.filter(|versions| !versions.is_empty())) {
         ("0.2.0", None) => Some(vec!["0.1.0".into(), "0.2.0".into()]),
         (_, listed) => listed,
     }

@@ -10,13 +10,13 @@ use crate::sys::child::RunStatus;
 type Field = (&'static str, &'static str, fn(Json) -> bool);
 
 const FIELDS: [Field; 7] = [
-    ("status", "a string", |it| it.is_string()),
-    ("message", "a string", |it| it.is_string()),
-    ("device", "a string", |it| it.is_string()),
-    ("volumeName", "a string", |it| it.is_string()),
-    ("attached", "true or false", |it| it.is_bool()),
-    ("volumeNewSize", "an integer", |it| it.is_i64()),
-    ("capabilities", "an object", |it| it.is_object()),
+    ("status", "a string", |value| value.is_string()),
+    ("message", "a string", |value| value.is_string()),
+    ("device", "a string", |value| value.is_string()),
+    ("volumeName", "a string", |value| value.is_string()),
+    ("attached", "true or false", |value| value.is_bool()),
+    ("volumeNewSize", "an integer", |value| value.is_i64()),
+    ("capabilities", "an object", |value| value.is_object()),
 ];
 const CAPABILITIES: [&str; 5] =
     ["attach", "selinuxRelabel", "supportsMetrics", "fsGroup", "requiresFSResize"];
@@ -28,7 +28,6 @@ enum ReplyStatus {
 }
 
 pub fn judge(reply: &Reply) -> Option<Defect> {
-    // Kubernetes makes no call without a verb, so nothing is expected of one.
     let verb = reply.verb?;
     let is_init = verb == "init";
     let read = reply.output.map(|output| read(&String::from_utf8_lossy(output), is_init));
@@ -94,7 +93,7 @@ fn read(output: &str, is_init: bool) -> Result<ReplyStatus, (Cause, String)> {
     if output.trim().is_empty() {
         return Err((Cause::EmptyReply, "printed nothing".into()));
     }
-    let reply = Json::parse(output).filter(|it| it.is_object()).ok_or_else(|| {
+    let reply = Json::parse(output).filter(|value| value.is_object()).ok_or_else(|| {
         bad(match output.trim_start().find('{') {
             Some(1..) => "printed something before its JSON",
             _ => "printed something other than one JSON object",
@@ -111,8 +110,9 @@ fn read(output: &str, is_init: bool) -> Result<ReplyStatus, (Cause, String)> {
         return Err(mistyped("capabilities", "an object"));
     }
     for capabilities in reply.values("capabilities") {
-        let is_wrong =
-            |name: &&str| capabilities.values(name).any(|it| !it.is_null() && !it.is_bool());
+        let is_wrong = |name: &&str| {
+            capabilities.values(name).any(|value| !value.is_null() && !value.is_bool())
+        };
         if let Some(name) = CAPABILITIES.into_iter().find(is_wrong) {
             return Err(mistyped(name, "true or false"));
         }

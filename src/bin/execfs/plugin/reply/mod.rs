@@ -1,13 +1,15 @@
 //! Making a call of a plugin, and judging how it ended as its consumer would.
 
 pub mod cni;
+pub mod credential_provider;
 pub mod flexvolume;
 
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::{Defect, Kind};
+use super::{Defect, Kind, Secrets};
 use crate::model::{Cause, RawName};
 use crate::sys::child::{Limits, RunStatus};
 
@@ -19,26 +21,28 @@ pub enum ReplyStream {
     /// Standard output and standard error, through one pipe.
     Combined,
     Stdout,
-    /// Standard output, of which execfs may learn only the size.
-    SecretStdout,
 }
 
+#[derive(Clone, Copy)]
 pub struct Reply<'a> {
     /// One of the protocol's.
     pub verb: Option<&'a str>,
+    /// The one that a provider was asked for, if that is known.
+    pub api_version: Option<&'a str>,
     pub status: &'a RunStatus,
-    /// The [`ReplyStream`]. `None` if it is secret, or was not seen whole.
+    /// The [`ReplyStream`]. `None` if it was not seen whole.
     pub output: Option<&'a [u8]>,
-    /// Whatever else was seen and is not secret, such as a separate standard error.
+    /// Whatever else was seen, such as a separate standard error.
     pub other_output: &'a [u8],
+    /// They are masked wherever the output is quoted.
+    pub secrets: &'a Secrets,
     pub limits: Limits,
 }
 
 pub fn stream(kind: Kind) -> ReplyStream {
     match kind {
         Kind::FlexVolume => ReplyStream::Combined,
-        Kind::Cni => ReplyStream::Stdout,
-        Kind::CredentialProvider => ReplyStream::SecretStdout,
+        Kind::Cni | Kind::CredentialProvider => ReplyStream::Stdout,
     }
 }
 
@@ -64,17 +68,26 @@ pub fn judge(kind: Kind, reply: &Reply) -> Option<Defect> {
     match kind {
         Kind::FlexVolume => flexvolume::judge(reply),
         Kind::Cni => cni::judge(reply),
-        Kind::CredentialProvider => {
-            reply.failure("Correct what it reports. Until then the kubelet pulls without it.")
-        }
+        Kind::CredentialProvider => credential_provider::judge(reply),
     }
+}
+
+/// For a call that its consumer killed at a deadline, after it had run for `duration`.
+pub fn killed_at_time_limit(kind: Kind, reply: &Reply, duration: Duration) -> Option<Defect> {
+    matches!(reply.status, RunStatus::Killed(libc::SIGKILL)).then_some(())?;
+    let seconds = kind.protocol().time_limit_reached(duration)?.as_secs();
+    let what = format!("was killed after {seconds} s, which is its consumer's time limit");
+    let advice = "Find out what it waits for, such as a server that does not answer, and have it \
+                  give up sooner with an error.";
+    // It has given no reply, and the part of one that it has written may be secret.
+    Some(Reply { output: None, ..*reply }.defect(Cause::TimeLimit, &what, advice))
 }
 
 impl Reply<'_> {
     /// `what` follows "Its `mount`".
     fn defect(&self, cause: Cause, what: &str, advice: &str) -> Defect {
         let subject = self.verb.map_or("It".into(), |verb| format!("Its `{verb}`"));
-        let printed = quote(&[self.output.unwrap_or_default(), self.other_output].concat());
+        let printed = self.quote();
         Defect::new(cause, format!("{subject} {what}.{printed}"), advice)
     }
 
@@ -89,7 +102,8 @@ impl Reply<'_> {
                 let name = Signal::try_from(*signal).map_or("a signal", Signal::as_str);
                 let advice = match *signal {
                     libc::SIGKILL | libc::SIGTERM => {
-                        "Find out who ended it: `execfs log --failed` names the OOM killer."
+                        "Find out who ended it. If it always runs equally long, that is its caller's \
+                         time limit. If not, look for the OOM killer with `journalctl -k`."
                     }
                     _ => {
                         "Check that the file is whole and built for this host, or report the crash."
@@ -117,6 +131,20 @@ impl Reply<'_> {
         Some(missing.unwrap_or_else(|| self.defect(cause, &what, advice)))
     }
 
+    fn quote(&self) -> String {
+        let output = [self.output.unwrap_or_default(), self.other_output].concat();
+        let output = output.trim_ascii();
+        // A probe can run a provider that shares its directory with other plugins.
+        if output.is_empty() || credential_provider::is_reply(self.output.unwrap_or_default()) {
+            return String::new();
+        }
+        let start = self.secrets.mask(output, LONGEST_QUOTE);
+        let lines = start.split(|&byte| byte == b'\n');
+        let lines = Vec::from_iter(lines.map(|line| RawName::from_bytes(line).to_string()));
+        let more = if output.len() > LONGEST_QUOTE { "…" } else { "" };
+        format!(" It printed: {}{more}", lines.join(r"\n"))
+    }
+
     /// A library or a command that a failed call says it could not find.
     fn missing_dependency(&self) -> Option<Defect> {
         let text = [self.output.unwrap_or_default(), self.other_output].join(&b'\n');
@@ -128,7 +156,9 @@ impl Reply<'_> {
                 "Link the plugin statically, or add the library to the consumer's image or host.",
             ));
         }
-        let command = RawName::new(text.lines().find_map(missing_command)?).shell();
+        let command = text.lines().find_map(missing_command)?;
+        let command =
+            RawName::from_bytes(&self.secrets.mask(command.as_bytes(), LONGEST_QUOTE)).shell();
         Some(self.defect(
             Cause::MissingCommand,
             &format!("needs the command {command}, which is not on the consumer's PATH"),
@@ -152,7 +182,7 @@ fn missing_command(line: &str) -> Option<&str> {
         speaker.ends_with("sh")
             || speaker.ends_with(": exec")
             || speaker.ends_with(": eval")
-            || speaker.rsplit(' ').next().is_some_and(|it| it.parse::<u32>().is_ok())
+            || speaker.rsplit(' ').next().is_some_and(|line| line.parse::<u32>().is_ok())
     };
     let is_missing = match complaint {
         "command not found" => true,
@@ -164,12 +194,29 @@ fn missing_command(line: &str) -> Option<&str> {
     is_missing.then(|| command.trim_matches(['\'', '‘', '’']))
 }
 
-fn quote(output: &[u8]) -> String {
-    let output = output.trim_ascii();
-    let (start, more) = output.split_at(output.len().min(LONGEST_QUOTE));
-    let lines =
-        start.split(|&byte| byte == b'\n').map(|line| RawName::from_bytes(line).to_string());
-    let (lines, more) =
-        (lines.collect::<Vec<_>>().join(r"\n"), if more.is_empty() { "" } else { "…" });
-    if output.is_empty() { String::new() } else { format!(" It printed: {lines}{more}") }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_kill_at_the_deadline_is_the_time_limit() {
+        let cause = |kind, signal, seconds| {
+            let reply = Reply {
+                verb: None,
+                api_version: None,
+                status: &RunStatus::Killed(signal),
+                output: Some(b"half a reply"),
+                other_output: b"connecting",
+                secrets: &Secrets::default(),
+                limits: Limits { time: Duration::MAX, output: usize::MAX },
+            };
+            let defect = killed_at_time_limit(kind, &reply, Duration::from_secs_f64(seconds))?;
+            assert!(defect.detail.ends_with("It printed: connecting"), "{}", defect.detail);
+            Some(defect.cause)
+        };
+        assert_eq!(cause(Kind::CredentialProvider, libc::SIGKILL, 59.99), Some(Cause::TimeLimit));
+        assert_eq!(cause(Kind::Cni, libc::SIGKILL, 239.5), Some(Cause::TimeLimit));
+        assert_eq!(cause(Kind::CredentialProvider, libc::SIGKILL, 20.0), None);
+        assert_eq!(cause(Kind::CredentialProvider, libc::SIGSEGV, 60.0), None);
+    }
 }

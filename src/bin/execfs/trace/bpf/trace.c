@@ -1,5 +1,7 @@
 // Follows the calls of plugins. Nothing of any other process is kept, or leaves the kernel.
 //
+// A call's arguments and environment are passed on only so that its secrets can be masked.
+//
 // Run ./build after a change. ../event.rs and ../kernel.rs repeat the layouts of the events and of
 // the maps that they use.
 
@@ -9,8 +11,10 @@
 // The kernel lends probe_read_kernel only to a program whose licence is compatible with the GPL.
 char licence[] SEC("license") = "Dual MIT/GPL";
 
-enum { RING_SIZE = 8 << 20, CHUNK = 4096, OUTPUT_LIMIT = 16 * CHUNK, MAX_GROUPS = 128, MAX_NESTING = 4 };
-enum { STDOUT, STDERR };
+enum { RING_SIZE = 8 << 20, CHUNK = 4096, OUTPUT_LIMIT = 16 * CHUNK, STRINGS_LIMIT = 64 * CHUNK };
+enum { MAX_GROUPS = 128, MAX_NESTING = 4, MAX_KINDS = 4 };
+// STRINGS are the arguments and the environment, as they lie on the new program's stack.
+enum { STDOUT, STDERR, STRINGS };
 enum { EXEC_SLOT, SYSCALL_SLOT };
 
 // What to do when each system call returns. From UNREAD on, the rest is the argument with the descriptor.
@@ -19,13 +23,12 @@ const volatile u8 actions[512];
 const volatile u32 our_pid_namespace, our_user_namespace;
 
 union word { char text[32]; u64 words[4]; };
-struct kind {
-    u64 is_stdout_secret;
-    // `NAME=`, and its length. With a length of 0, the verb is argv[1].
-    u64 variable_length;
-    union word variable, verbs[16];
-};
-MAP(kinds, ARRAY, u32, struct kind, 16, 0);
+// `NAME=`, and its length, which is 0 if the kind has no such variable.
+struct variable { u64 length; union word name; };
+enum { VERB_VARIABLE, POD_VARIABLE };
+// With no VERB_VARIABLE, the verb is argv[1].
+struct kind { struct variable variables[2]; union word verbs[16]; };
+MAP(kinds, ARRAY, u32, struct kind, MAX_KINDS, 0);
 
 // A pipe can be opened again, as /dev/stderr. Its address can be reused, but not its number too.
 struct stream { u64 address, pipe; };
@@ -33,7 +36,7 @@ struct stream { u64 address, pipe; };
 struct call {
     u64 written[2], has_32_bit_task;
     struct stream streams[2];
-    u64 parent, process, is_stdout_secret, is_quiet;
+    u64 parent, process;
 };
 MAP(calls, HASH, u64, struct call, 8192, 0);
 
@@ -46,10 +49,11 @@ MAP(dropped, ARRAY, u32, u64, 3, 0);
 
 enum { EXEC_EVENT, OUTPUT_EVENT, EXIT_EVENT };
 struct exec_event {
-    u64 type, call, time, errno, directory, verb, parent, replaces_parent, pipes[2];
+    u64 type, call, time, errno, directory, verbs[MAX_KINDS], has_arguments, strings_size;
+    u64 parent, replaces_parent, pipes[2];
     u64 pid, root_pid, root_mount, cgroup_pid, cgroup, uid, gid, capabilities, group_count;
     u32 groups[MAX_GROUPS];
-    char caller[NAME_SIZE], fs_path[LONGEST_PATH], path[LONGEST_PATH];
+    char caller[NAME_SIZE], fs_path[LONGEST_PATH], path[LONGEST_PATH], pod_variable[2048];
 };
 struct output_event { u64 type, call, stream; char data[CHUNK]; };
 struct exit_event { u64 type, call, time, status; };
@@ -121,37 +125,75 @@ INLINE int is_same_word(union word *a, union word *b) {
     return !difference;
 }
 
-// The address of the value in this entry of the environment, if it is the kind's variable.
-GLOBAL u64 variable_value(u32 kind_index, u64 entry) {
+// The address of the value in this entry of the environment, if it is that variable of the kind.
+GLOBAL u64 variable_value(u32 kind_index, u32 which, u64 entry) {
     struct kind *kind = map_lookup_elem(&kinds, &kind_index);
     union word name = {};
     if (!kind)
         return 0;
-    probe_read_user_str(&name, BELOW(sizeof name, kind->variable_length + 1), entry);
-    return is_same_word(&name, &kind->variable) ? entry + kind->variable_length : 0;
+    struct variable *wanted = &kind->variables[BELOW(2, which)];
+    probe_read_user_str(&name, BELOW(sizeof name, wanted->length + 1), entry);
+    return wanted->length && is_same_word(&name, &wanted->name) ? entry + wanted->length : 0;
 }
 
-// One more than the verb's index, or 0. Any other text may be a secret, and stays in the kernel.
-GLOBAL int find_verb(u32 kind_index, u64 argv, u64 envp, u64 pointer_size) {
+// The address of the variable's value, or 0.
+GLOBAL u64 find_variable(u32 kind_index, u32 which, u64 envp, u64 pointer_size) {
+    u64 size = pointer_size == 4 ? 4 : 8, value = 0;
+    LOOP(i, 1024) {
+        u64 entry = read_user(envp + i * size, size);
+        if (!entry || (value = variable_value(kind_index, which, entry)))
+            break;
+    }
+    return value;
+}
+
+// One more than the index of the kind's verb that the call has, or 0.
+GLOBAL int find_verb(u32 kind_index, u64 first_argument, u64 envp, u64 pointer_size) {
     struct kind *kind = map_lookup_elem(&kinds, &kind_index);
-    u64 size = pointer_size == 4 ? 4 : 8, text = 0;
     if (!kind)
         return 0;
-    if (kind->variable_length) {
-        LOOP(i, 1024) {
-            u64 entry = read_user(envp + i * size, size);
-            if (!entry || (text = variable_value(kind_index, entry)))
-                break;
-        }
-    } else if (read_user(argv, size)) {
-        text = read_user(argv + size, size);
-    }
+    u64 text = first_argument;
+    if (kind->variables[VERB_VARIABLE].length)
+        text = find_variable(kind_index, VERB_VARIABLE, envp, pointer_size);
     union word verb = {};
     if (probe_read_user_str(&verb, sizeof verb, text) > 1) {
         LOOP(i, 16) {
             if (is_same_word(&verb, &kind->verbs[i]))
                 return i + 1;
         }
+    }
+    return 0;
+}
+
+// Fills in what shows the call's kind. The reader decides, since it knows more.
+GLOBAL int describe_arguments(u32 slot, u64 argv, u64 envp, u64 pointer_size) {
+    DRAFT(d, slot);
+    struct exec_event *event = &d->exec;
+    u64 size = pointer_size == 4 ? 4 : 8;
+    u64 first_argument = read_user(argv, size) ? read_user(argv + size, size) : 0;
+    event->has_arguments = first_argument != 0;
+    event->pod_variable[0] = 0;
+    LOOP(i, MAX_KINDS) {
+        event->verbs[i] = find_verb(i, first_argument, envp, size);
+        u64 value = event->verbs[i] ? find_variable(i, POD_VARIABLE, envp, size) : 0;
+        if (value)
+            probe_read_user_str(event->pod_variable, sizeof event->pod_variable, value);
+    }
+    return 0;
+}
+
+// Passes the current task's memory on to the reader, in chunks.
+GLOBAL int send(u32 slot, u64 id, u64 stream, u64 data, u64 size) {
+    DRAFT(d, slot);
+    d->output.type = OUTPUT_EVENT, d->output.call = id, d->output.stream = stream;
+    LOOP(i, STRINGS_LIMIT / CHUNK) {
+        u64 length = BELOW(2 * CHUNK, size < CHUNK ? size : CHUNK);
+        if (!length || length > CHUNK)
+            break;
+        if (ring_is_fuller_than(2) || probe_read_user(d->output.data, length, data) ||
+            ringbuf_output(&events, &d->output, sizeof d->output - CHUNK + length, RB_NO_WAKEUP))
+            return count_drop(DROPPED_OUTPUT, size);
+        data += length, size -= length;
     }
     return 0;
 }
@@ -193,7 +235,7 @@ GLOBAL int describe(u32 slot, u64 caller, u32 is_setuid) {
     event->type = EXEC_EVENT;
     event->time = ktime_get_ns();
     event->call = event->time << 12 | get_smp_processor_id();
-    event->directory = w->directory.index;
+    event->directory = w->directory;
     event->pid = visible_pid(task);
     event->root_pid = pid_with_same_root(task);
     event->root_mount = 0;
@@ -225,11 +267,9 @@ INLINE int is_plugin_file(struct walk *w, u32 slot, u64 file) {
     return leads_to_plugin(slot, file);
 }
 
-GLOBAL int start_call(u32 slot, u32 verb, u32 is_32_bit) {
-    WALK(w, slot);
+GLOBAL int start_call(u32 slot, u64 strings, u64 strings_size, u32 is_32_bit) {
     DRAFT(d, slot);
     struct exec_event *event = &d->exec;
-    struct kind *kind = map_lookup_elem(&kinds, &w->directory.kind);
     u64 task = get_current_task();
     struct task *entry = followed(task);
     struct call *parent = entry ? map_lookup_elem(&calls, &entry->call) : 0;
@@ -237,16 +277,13 @@ GLOBAL int start_call(u32 slot, u32 verb, u32 is_32_bit) {
         .has_32_bit_task = is_32_bit,
         .streams = { stream_at(1), stream_at(2) },
         .process = READ(task_struct, task, signal),
-        .is_stdout_secret = !kind || kind->is_stdout_secret,
     };
     event->replaces_parent = 0;
     if (parent) {
         call.parent = entry->call;
-        // A tool that is shipped beside a plugin, such as jq, may print the plugin's secrets for it.
-        call.is_quiet = !verb;
         event->replaces_parent = parent->process == call.process;
     }
-    event->errno = 0, event->verb = verb, event->parent = call.parent;
+    event->errno = 0, event->strings_size = strings_size, event->parent = call.parent;
     event->pipes[STDOUT] = call.streams[STDOUT].pipe, event->pipes[STDERR] = call.streams[STDERR].pipe;
     if (ring_is_fuller_than(3) || map_update_elem(&calls, &event->call, &call, 0))
         return count_drop(DROPPED_CALLS, 1);
@@ -254,7 +291,7 @@ GLOBAL int start_call(u32 slot, u32 verb, u32 is_32_bit) {
         map_delete_elem(&calls, &event->call);
         return count_drop(DROPPED_CALLS, 1);
     }
-    return 0;
+    return send(slot, event->call, STRINGS, strings, strings_size);
 }
 
 SEC("raw_tp/sched_process_exec") int sched_process_exec(u64 *arguments) {
@@ -285,7 +322,9 @@ SEC("raw_tp/sched_process_exec") int sched_process_exec(u64 *arguments) {
         }
     }
     describe(EXEC_SLOT, READ(task_struct, task, real_parent), READ(linux_binprm, binprm, per_clear));
-    start_call(EXEC_SLOT, find_verb(w->directory.kind, argv, envp, size), is_32_bit);
+    describe_arguments(EXEC_SLOT, argv, envp, size);
+    u64 mm = READ(task_struct, task, mm), strings = READ(mm_struct, mm, arg_start);
+    start_call(EXEC_SLOT, strings, READ(mm_struct, mm, env_end) - strings, is_32_bit);
     return 0;
 }
 
@@ -297,7 +336,8 @@ GLOBAL int exec_failed(u64 regs, u64 errno, u64 is_execveat) {
     if (!READ(mm_struct, mm, start_code)) {
         if (is_plugin_file(w, SYSCALL_SLOT, READ(mm_struct, mm, exe_file))) {
             describe(SYSCALL_SLOT, READ(task_struct, task, real_parent), 0);
-            start_call(SYSCALL_SLOT, 0, 0);
+            describe_arguments(SYSCALL_SLOT, 0, 0, 8);
+            start_call(SYSCALL_SLOT, 0, 0, 0);
         }
         return 0;
     }
@@ -308,7 +348,7 @@ GLOBAL int exec_failed(u64 regs, u64 errno, u64 is_execveat) {
     describe(SYSCALL_SLOT, task, 0);
     u64 argv = syscall_argument(regs, is_execveat + 1), envp = syscall_argument(regs, is_execveat + 2);
     d->exec.errno = errno;
-    d->exec.verb = find_verb(w->directory.kind, argv, envp, 8);
+    describe_arguments(SYSCALL_SLOT, argv, envp, 8);
     if (ring_is_fuller_than(3) || ringbuf_output(&events, &d->exec, sizeof d->exec, RB_FORCE_WAKEUP))
         count_drop(DROPPED_CALLS, 1);
     return 0;
@@ -316,7 +356,6 @@ GLOBAL int exec_failed(u64 regs, u64 errno, u64 is_execveat) {
 
 // `data` is 0 if only the size is to be kept.
 GLOBAL int record_output(u64 id, u64 stream, u64 data, u64 size) {
-    DRAFT(d, SYSCALL_SLOT);
     struct call *call = map_lookup_elem(&calls, &id);
     if (!call)
         return 0;
@@ -324,17 +363,7 @@ GLOBAL int record_output(u64 id, u64 stream, u64 data, u64 size) {
     __sync_fetch_and_add(written, size);
     if (!data || before >= OUTPUT_LIMIT)
         return 0;
-    d->output.type = OUTPUT_EVENT, d->output.call = id, d->output.stream = stream;
-    LOOP(i, OUTPUT_LIMIT / CHUNK) {
-        u64 length = BELOW(2 * CHUNK, size < CHUNK ? size : CHUNK);
-        if (!length || length > CHUNK)
-            break;
-        if (ring_is_fuller_than(2) || probe_read_user(d->output.data, length, data) ||
-            ringbuf_output(&events, &d->output, sizeof d->output - CHUNK + length, RB_NO_WAKEUP))
-            return count_drop(DROPPED_OUTPUT, size);
-        data += length, size -= length;
-    }
-    return 0;
+    return send(SYSCALL_SLOT, id, stream, data, size < OUTPUT_LIMIT ? size : OUTPUT_LIMIT);
 }
 
 // Gives a write to each call that the task is a part of, and whose output it goes to.
@@ -345,21 +374,12 @@ GLOBAL int wrote(u64 innermost, u32 fd, u64 data, u64 size) {
         struct call *call = map_lookup_elem(&calls, &id);
         if (!call)
             break;
-        if (call->is_stdout_secret && is_same_stream(&target, &call->streams[STDOUT]))
-            data = 0;
-        id = call->parent;
-    }
-    id = innermost;
-    LOOP(i, MAX_NESTING) {
-        struct call *call = map_lookup_elem(&calls, &id);
-        if (!call)
-            break;
         // Where both are one pipe, only the descriptor's number tells them apart.
         int is_stdout = is_same_stream(&target, &call->streams[STDOUT]);
         if (is_same_stream(&target, &call->streams[STDERR]) && (fd == 2 || !is_stdout))
-            record_output(id, STDERR, call->is_quiet ? 0 : data, size);
+            record_output(id, STDERR, data, size);
         else if (is_stdout)
-            record_output(id, STDOUT, call->is_quiet ? 0 : data, size);
+            record_output(id, STDOUT, data, size);
         id = call->parent;
     }
     return 0;

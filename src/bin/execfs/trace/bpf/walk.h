@@ -10,14 +10,14 @@ enum list { DENTRIES, MOUNTS };
 
 // A device, and a path from the top of its filesystem that ends in a slash.
 struct directory_key { u32 bits, device; char path[252]; };
-struct directory { u32 index, kind; };
-MAP(directories, LPM_TRIE, struct directory_key, struct directory, 1024, F_NO_PREALLOC);
+// The value is the reader's number for the directory.
+MAP(directories, LPM_TRIE, struct directory_key, u32, 1024, F_NO_PREALLOC);
 
 struct walk {
     u64 root_mount, root_dentry, mount, dentry;
     u64 list_head, list_cursor, found;
     u64 at, name_length, built_at;
-    struct directory directory;
+    u32 directory;
     struct directory_key key;
     // The path still to follow starts at `at`. A symlink's target is put in before it.
     char text[2 * PATH_MAX + LONGEST_PATH];
@@ -147,7 +147,7 @@ GLOBAL int matches(u32 slot) {
     w->key.bits = 8 * (sizeof w->key - sizeof w->key.bits);
     w->key.device = READ(super_block, READ(dentry, w->dentry, d_sb), s_dev);
     probe_read_kernel(w->key.path, sizeof w->key.path, (u64)BUILT(w));
-    struct directory *directory = map_lookup_elem(&directories, &w->key);
+    u32 *directory = map_lookup_elem(&directories, &w->key);
     if (!directory || rest_goes_up(slot))
         return 0;
     w->directory = *directory;

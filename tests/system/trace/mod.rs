@@ -1,5 +1,7 @@
 //! `execfs trace`.
 
+mod secrets;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -11,12 +13,17 @@ use crate::support::container::Container;
 use crate::support::node::{self, Pod};
 use crate::support::trace::Trace;
 use crate::support::*;
+use secrets::*;
 
 suite! {
     [Root, Btf]
     judges_the_reply_to_each_verb,
+    judges_a_providers_reply_without_showing_it,
+    a_healthy_call_is_one_line,
     gives_the_real_errno_and_its_cause,
     keeps_nothing_of_a_bystander_and_no_secret,
+    no_command_shows_a_secret,
+    a_call_that_is_not_known_is_hidden,
     follows_a_plugin_that_calls_another,
     names_the_pod_of_a_caller_that_has_ended,
     folds_repeats_and_lists_what_still_runs,
@@ -105,6 +112,78 @@ fn judges_the_reply_to_each_verb() {
     let line = trace.of(|| call("source/a~x/x attach"));
     has(&line, json!({"verb": "attach", "status": 127, "cause": "missing-command"}));
     mentions(&line, "stderr", "no-such-python");
+}
+
+/// Kubelet 1.34 takes exactly those that are `ok` here.
+fn judges_a_providers_reply_without_showing_it() {
+    put("source/cloud", 0o755, "#!/bin/sh\nexec cat reply");
+    let trace = Trace::start(&["source", "--kind=credential-provider", "--json"]);
+    let good = r#"{"kind":"CredentialProviderResponse","cacheKeyType":"Image",
+        "apiVersion":"credentialprovider.kubelet.k8s.io/v1","cacheDuration":"1h0.5m",
+        "auth":{"a.invalid":{"username":"u","password":"hunter2"}}}"#;
+    for (from, to, cause, words) in [
+        ("", "", "ok", ""),
+        (r#""1h0.5m""#, "null", "ok", ""),
+        (r#"{"username":"u","password":"hunter2"}"#, "null", "ok", ""),
+        (good, "\n", "empty-reply", "is empty"),
+        (good, "hunter2", "bad-reply", "one JSON object"),
+        ("{", "logged in\n{", "bad-reply", "one JSON object"),
+        ("Response", "Request", "bad-reply", "\"kind\""),
+        ("/v1", "/v2", "bad-reply", "\"apiVersion\""),
+        (r#""cacheKeyType":"Image","#, "", "bad-reply", "\"cacheKeyType\""),
+        ("Image", "hunter2", "bad-reply", "\"cacheKeyType\""),
+        (r#""1h0.5m""#, "300", "bad-reply", "\"cacheDuration\""),
+        ("1h0.5m", "1d", "bad-reply", "\"cacheDuration\""),
+        (r#""u""#, "7", "bad-reply", "\"auth\""),
+        ("password", "Password", "bad-reply", r#""Password" for "password""#),
+        ("username", "password", "bad-reply", "twice"),
+        (r#""auth""#, r#""hunter2""#, "bad-reply", "a key other than"),
+    ] {
+        put("reply", 0o644, good.replacen(from, to, 1));
+        let line = trace.of(|| sh("source/cloud"));
+        has(&line, json!({"kind": "credential-provider", "cause": cause, "stdout": null}));
+        assert!(line["detail"].as_str().unwrap_or_default().contains(words), "{line:#}");
+    }
+
+    // The command that it offers runs the provider.
+    put("source/cloud", 0o755, "#!/bin/sh\nexec cat");
+    let line = trace.of(|| sh("echo x | source/cloud"));
+    assert!(!trace.stop().stdout.contains("hunter2"));
+    let command = line["hidden"].as_str().unwrap().split_once(": ").unwrap().1;
+    let request: Value = serde_json::from_str(&sh(command)).unwrap();
+    assert_eq!(request["kind"], "CredentialProviderRequest");
+}
+
+fn a_healthy_call_is_one_line() {
+    let script = "#!/bin/sh\nprintf '{\\n\"pid\":%s\\n}\\n' $$; exit ${FAIL-0}";
+    put("source/loopback", 0o755, script);
+    let rows = |options: &[&str]| {
+        let trace = Trace::start(&[&["source"], options].concat());
+        sh("export CNI_COMMAND=ADD CNI_ARGS='K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web'
+            source/loopback; source/loopback; CNI_COMMAND=DEL FAIL=1 source/loopback || :");
+        trace.stop().says("3 calls ended").says("1 badly").stdout
+    };
+    let all = rows(&[]);
+    let lines = Vec::from_iter(all.lines());
+    assert!(
+        lines[0].contains("loopback ADD: ok") && lines[0].contains("for pod shop/web"),
+        "{all}"
+    );
+    assert!(
+        lines[1].contains("loopback DEL: call-failed") && all.contains("[1 more time"),
+        "{all}"
+    );
+    let failed = rows(&["--failed"]);
+    assert!(failed.contains("DEL: call-failed") && !failed.contains("ADD"), "{failed}");
+    has(
+        &serde_json::from_str(&rows(&["--failed", "--json"])).unwrap(),
+        json!({"for_pod": "shop/web"}),
+    );
+
+    let trace = start();
+    let mut call = Command::new("source/loopback");
+    call.env("CNI_COMMAND", "ADD").env("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web");
+    has(&trace.of(|| as_user(STRANGER, || finish(&mut call))), json!({"for_pod": null}));
 }
 
 fn gives_the_real_errno_and_its_cause() {
@@ -268,7 +347,7 @@ fn folds_repeats_and_lists_what_still_runs() {
     let output = trace.stop().says("[4 more times").says("5 badly: 5 bad-reply");
     let output = output.says("Still running: a~slow/slow attach").says("keeps its output open");
     let output = output.says("a~leaky/leaky attach: ok (exit 0");
-    assert_eq!(output.stdout.matches("stdout|").count(), 2, "{output:?}");
+    assert_eq!(output.stdout.matches("stdout|").count(), 1, "{output:?}");
     assert!(!output.stdout.contains(|c: char| c.is_control() && c != '\n'), "{output:?}");
     slow.kill().unwrap();
     slow.wait().unwrap();
