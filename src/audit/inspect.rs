@@ -206,17 +206,17 @@ impl Inspector {
         let (policy, path) = (self.mount.policy(), request.path.as_path());
         // Most callers are root, and asking about each directory would cost them five system calls.
         policy.grants().iter().find(|grant| grant.names(credentials))?;
-        let needed = |path, view: &View, want| {
-            policy.grant_needed(path, view, credentials, Some(workload), want)
+        let needed = |path, disk: &_, want| {
+            policy.grant_needed(path, disk, credentials, Some(workload), want)
         };
         let for_directory = |path| {
             let disk =
                 file::open_path_beneath(self.mount.source(), path).and_then(file::inode_perms);
-            needed(path, &policy.view(path, disk.ok()?), Perms::EXECUTE)
+            needed(path, &disk.ok()?, Perms::EXECUTE)
         };
-        needed(path, file, Perms::EXECUTE)
+        needed(path, &file.disk, Perms::EXECUTE)
             .or_else(|| path.ancestors().skip(1).find_map(for_directory))
-            .or_else(|| needed(path, file, Perms::READ).filter(|_| is_script))
+            .or_else(|| needed(path, &file.disk, Perms::READ).filter(|_| is_script))
             .map(|grant| grant.name.clone())
     }
 }

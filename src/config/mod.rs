@@ -1,17 +1,13 @@
 //! The configuration of one mount: a file, the flags that override it, and the defaults.
 
 pub mod accounts;
-mod check;
-mod coverage;
 mod load;
 mod parse;
 mod settings;
 mod validate;
 
 pub use accounts::{group_id, user_id};
-pub use check::CheckReport;
-pub use coverage::Coverage;
-pub use load::{Loaded, absolute, load, load_untrusted, parse_only};
+pub use load::{Loaded, Parsed, absolute, load, load_untrusted, parse_only};
 pub use parse::parse;
 pub use settings::{Config, DEFAULT_GRANT, Flags, VERSION, default_log, narrow_default};
 pub use validate::{PolicyLimits, exact_path};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use jiff::Timestamp;
+use nix::sys::statvfs::{FsFlags, fstatvfs};
 use parking_lot::Mutex;
 
 use super::registry::{self, MountRecord};
@@ -13,15 +14,16 @@ use super::shared::{Daemon, Wakeup};
 use super::state::SavedState;
 use super::{control, server, takeover_check};
 use crate::config::{Config, Flags};
+use crate::exec::SourceView;
 use crate::fs::helper::HelperConfig;
 use crate::fs::{Filesystem, InitializedSession, Tables};
 use crate::log::record::{Event, Start};
 use crate::log::write::Log;
-use crate::model::{Pid, RawName};
+use crate::model::{Pid, RawName, reason};
 use crate::pipeline::Pipeline;
 use crate::policy::Policy;
 use crate::sys::fuse::Connection;
-use crate::sys::systemd;
+use crate::sys::{file, mount, systemd};
 use crate::watch;
 
 /// A daemon that reads no request yet.
@@ -101,6 +103,19 @@ impl Daemon {
         watch::start(&self.fs, &registry::directory(device), kind == StartKind::Takeover)?;
         server::start(self)?;
         takeover_check::start(self)
+    }
+
+    /// Makes the mount show as `ro` if it takes no change. `was_read_only` is the last daemon's setting.
+    pub fn show_read_only(&self, was_read_only: bool) {
+        let source = fstatvfs(self.fs.tree.source()).map(|source| source.flags());
+        let read_only = self.state.lock().config.read_only
+            || source.is_ok_and(|flags| flags.contains(FsFlags::ST_RDONLY));
+        if (read_only || was_read_only) && self.record.is_mounted() {
+            let root = file::open_path(&self.record.mountpoint);
+            if let Err(errno) = root.and_then(|root| mount::set_read_only(root, read_only)) {
+                tracing::warn!("cannot change the mount's `ro` option: {}", reason(errno));
+            }
+        }
     }
 
     pub fn log_start(&self, grants: usize, kind: StartKind, crashed: bool) {

@@ -18,6 +18,7 @@ mod server;
 mod shared;
 pub mod state;
 pub mod stop_post;
+pub mod submounts;
 mod takeover;
 mod takeover_check;
 pub mod unmount;

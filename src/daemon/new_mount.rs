@@ -4,7 +4,7 @@ use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -15,7 +15,7 @@ use super::components::{Components, StartKind};
 use super::registry::{self, MountRecord};
 use super::shared::{Daemon, Wakeup};
 use super::state::{InitExchange, SavedState};
-use super::{control, preflight, takeover};
+use super::{control, preflight, submounts, takeover};
 use crate::config::{self, Config, Flags, Loaded};
 use crate::log::write::Log;
 use crate::model::{Context, Error, RawName, Result, reason};
@@ -40,7 +40,7 @@ pub fn start(
     let crashed = remove_dead_records(&paths.mountpoint);
 
     let source =
-        mount::clone_tree(&paths.source_fd).map_err(|errno| mount_failure(errno, &config))?;
+        mount::clone_mount(&paths.source_fd).map_err(|errno| mount_failure(errno, &config))?;
     let staging = StagingMount::mount(&connection, &paths.source, &config)?;
     let device = file::stat_cached(&staging.0, "".as_ref()).cannot("find the new mount")?.device;
     let record = MountRecord {
@@ -81,8 +81,10 @@ pub fn start(
             is_unsaved: false,
         };
         let daemon = components.serve(flags, state, wakeups)?;
+        daemon.fs.check_kernel(staging.path()?)?;
         daemon.start_services(StartKind::NewMount)?;
-        staging.bind_at(&record.mountpoint)?;
+        staging.bind_at(&record)?;
+        daemon.show_read_only(false);
         Ok(daemon)
     };
     let daemon = serve()
@@ -124,22 +126,40 @@ impl StagingMount {
             .cannot(format_args!("create {}", path.display()))?;
         mount::mount_fuse(connection.as_fd(), source, &path, config.context.as_deref())
             .map_err(|errno| mount_failure(errno, config))?;
-        let tree = file::open_path(&path).and_then(mount::clone_tree);
+        let tree = file::open_path(&path).and_then(mount::clone_mount);
         _ = mount::detach(&path);
         tree.map(Self).map_err(|errno| mount_failure(errno, config))
     }
 
-    fn bind_at(&self, mountpoint: &Path) -> nix::Result<()> {
-        let detached =
-            format!("/proc/{}/fd/{}/{EXECFS_ROOT}", std::process::id(), self.0.as_raw_fd());
-        mount::bind_own(detached.as_ref(), mountpoint).or_else(|_| {
-            // Before Linux 6.15, a bind from a detached mount fails with EINVAL.
-            let path = registry::staging();
-            mount::attach_tree(&self.0, &path)?;
-            let bound = mount::bind_own(&path.join(EXECFS_ROOT), mountpoint);
-            _ = mount::detach(&path);
-            bound
-        })
+    /// Not through /proc/self, since a thread or a child with other descriptors uses it.
+    fn path(&self) -> io::Result<PathBuf> {
+        Ok(std::fs::canonicalize("/proc/self")?.join(format!("fd/{}", self.0.as_raw_fd())))
+    }
+
+    /// The mount point shows the filesystem and its submounts all at once.
+    fn bind_at(&self, record: &MountRecord) -> io::Result<()> {
+        let MountRecord { source, mountpoint, .. } = record;
+        let submounts = submounts::below(source)?;
+        // Before Linux 6.15, a bind from a detached mount fails with EINVAL.
+        if submounts.is_empty()
+            && mount::bind_own(&self.path()?.join(EXECFS_ROOT), mountpoint).is_ok()
+        {
+            return Ok(());
+        }
+        let staging = registry::staging();
+        let top = staging.join(EXECFS_ROOT);
+        mount::attach_tree(&self.0, &staging)?;
+        // Every mount is made private, or the detach below would also unmount its peers.
+        let bind_all = || {
+            mount::make_private(&staging)?;
+            let bind = |path| mount::bind_own(&source.join(path), &top.join(path));
+            let bound = submounts.iter().try_for_each(bind);
+            mount::make_private(&staging).and(bound)?;
+            mount::bind_own(&top, mountpoint)
+        };
+        let bound = bind_all();
+        _ = mount::detach(&staging);
+        Ok(bound?)
     }
 }
 

@@ -98,11 +98,8 @@ impl Daemon {
     fn stop(&self, reason: StopReason) {
         systemd::notify(&[NotifyState::Stopping]);
         let hands_over = reason == StopReason::Handover;
-        if !hands_over && let Err(error) = unmount::unmount_lazy(&self.record) {
+        if !hands_over && let Err(error) = unmount::unmount_keeping_submounts(&self.record) {
             tracing::error!("{error}");
-        }
-        if hands_over {
-            self.fs.helper.end_name_events();
         }
         let deadline = Instant::now() + STOP_TIMEOUT;
         let is_drained = self.session.drain(deadline, || {

@@ -215,6 +215,7 @@ fn take_over(
         resend_or_fail_requests(&components)?;
     }
 
+    let was_read_only = saved.config.read_only;
     let state = SavedState {
         takeovers: saved.takeovers.saturating_add(1),
         config,
@@ -230,6 +231,7 @@ fn take_over(
     if let Err(error) = reload::apply(&daemon, loaded) {
         tracing::error!("continuing with the last good policy: {}", one_line(&error));
     }
+    daemon.show_read_only(was_read_only);
     daemon.start_services(StartKind::Takeover)?;
     Ok(daemon)
 }

@@ -2,15 +2,31 @@
 
 use std::path::Path;
 
-use super::control;
 use super::registry::{self, MountRecord};
+use super::{control, submounts};
 use crate::model::{Context, Device, RawName, Result};
+use crate::sys::mount_client::{MountClient, MountRequest};
 use crate::sys::{file, mount, mountinfo};
 
 /// Shows the real directory on the host again, at once, whatever state the mount is in. Whoever
 /// holds the mount keeps it, and its daemon exits when the last of them has let go.
 pub fn unmount_lazy(record: &MountRecord) -> Result<()> {
     detach(&record.mountpoint, record.device)
+}
+
+/// For a daemon that has been told to stop, and cannot refuse. What was mounted on top of execfs
+/// moves to the same place in the real directory.
+pub(super) fn unmount_keeping_submounts(record: &MountRecord) -> Result<()> {
+    let keep = || {
+        let paths = submounts::only_on_top(record)?;
+        if !paths.is_empty() {
+            let client = MountClient::spawn(record.mountpoint.clone(), record.device)?;
+            client.send(MountRequest::UnmountAndMove { paths, to: record.source.clone() })?;
+        }
+        std::io::Result::Ok(())
+    };
+    let kept = keep().cannot("keep the mounts that were made on top of execfs");
+    unmount_lazy(record).and(kept)
 }
 
 /// Takes the execfs mount of `device` off `point`. Its daemon or another command may do so at the

@@ -7,11 +7,26 @@ pub use super::error::Refusal;
 use crate::model::{Credentials, FileKind, InodePerms, Perms, Uid};
 use crate::policy::{View, verdict};
 
-fn refusal(view: &View, caller: &Credentials, want: Perms, wanted: &Path) -> Result<(), Refusal> {
+/// `refused` is the error unless a grant for another pod or unit would have let `caller` in.
+fn check(
+    view: &View,
+    caller: &Credentials,
+    want: Perms,
+    wanted: &Path,
+    refused: fn(Refusal) -> ExecError,
+) -> Result<(), ExecError> {
     if verdict::check(&view.shown, caller, want).allowed {
         return Ok(());
     }
-    Err(Refusal { caller: caller.uid, disk: view.disk.clone(), wanted: wanted.to_owned() })
+    Err(match view.other_workload.clone().filter(|other| other.gives.contains(want)) {
+        Some(other) => ExecError::WrongWorkload(other),
+        None => refused(Refusal {
+            caller: caller.uid,
+            disk: view.disk.clone(),
+            wanted: wanted.to_owned(),
+            is_behind_closed_directory: view.limit.is_some(),
+        }),
+    })
 }
 
 /// Whether `caller` may look up a name in this inode, on its way to `wanted`.
@@ -19,14 +34,14 @@ pub fn search(view: &View, caller: &Credentials, wanted: &Path) -> Result<(), Ex
     if view.disk.kind != FileKind::Directory {
         return Err(ExecError::NotADirectory);
     }
-    refusal(view, caller, Perms::EXECUTE, wanted).map_err(ExecError::NoSearch)
+    check(view, caller, Perms::EXECUTE, wanted, ExecError::NoSearch)
 }
 
 /// Whether `caller` may execute this inode, which is at `path`.
 pub fn execute(view: &View, caller: &Credentials, path: &Path) -> Result<(), ExecError> {
     match view.disk.kind {
-        FileKind::Regular if view.shown.mode.has_execute_bit() => {
-            refusal(view, caller, Perms::EXECUTE, path).map_err(ExecError::NoPermission)
+        FileKind::Regular if view.disk.mode.has_execute_bit() => {
+            check(view, caller, Perms::EXECUTE, path, ExecError::NoPermission)
         }
         FileKind::Regular => Err(ExecError::NotExecutable(view.disk.mode)),
         kind => Err(ExecError::NotAFile(kind)),
@@ -35,7 +50,7 @@ pub fn execute(view: &View, caller: &Credentials, path: &Path) -> Result<(), Exe
 
 /// Whether an interpreter that runs as `caller` may open this script, which is at `path`.
 pub fn read(view: &View, caller: &Credentials, path: &Path) -> Result<(), ExecError> {
-    refusal(view, caller, Perms::READ, path).map_err(ExecError::Unreadable)
+    check(view, caller, Perms::READ, path, ExecError::Unreadable)
 }
 
 /// Whether `fs.protected_symlinks`, if it is on, keeps `caller` from following a last symlink.

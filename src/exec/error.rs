@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use nix::errno::Errno;
 
 use super::format::{CpuLevel, FormatError};
-use crate::model::{Cause, ErrnoName, FileKind, InodePerms, Mode, RawName, Uid, Workload};
-use crate::policy::Workloads;
+use crate::model::{Cause, ErrnoName, FileKind, InodePerms, Mode, RawName, Uid};
+use crate::policy::OtherWorkload;
 use crate::sys::selinux::Label;
 
 /// The file or directory at which an exec goes wrong.
@@ -38,15 +38,6 @@ pub enum FileRole {
     Loader(RawName),
 }
 
-/// A caller with a granted id, outside the grant's pods and units.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct WrongWorkload {
-    pub caller: Uid,
-    pub workload: Workload,
-    /// The grant's name and whom it is for, unless the file or the policy has changed meanwhile.
-    pub unmatched_grant: Option<(String, Workloads)>,
-}
-
 /// A failed permission check.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -54,6 +45,8 @@ pub struct Refusal {
     pub disk: InodePerms,
     /// The file that the caller wants to run, which is what a grant has to name.
     pub wanted: PathBuf,
+    /// The modes would let the caller in, but it has come this far only by a grant.
+    pub is_behind_closed_directory: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +67,7 @@ pub enum ExecError {
     NoSearch(Refusal),
     NoPermission(Refusal),
     Unreadable(Refusal),
-    WrongWorkload(Box<WrongWorkload>),
+    WrongWorkload(Box<OtherWorkload>),
     FilesystemRefuses {
         by: FilesystemRefusal,
         errno: ErrnoName,

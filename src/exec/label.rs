@@ -108,8 +108,10 @@ impl LabelCheck<'_> {
         let result = Target::of(&fd)?.require(self.caller, permissions);
         let (Err(_), Some(want)) = (&result, granted) else { return result };
         let policy = self.mount.policy();
-        let mut covering = policy.covering(path, &file::inode_perms(fd)?).into_iter();
-        let is_granted = covering.any(|(it, perms)| perms.contains(want) && (self.has_grant)(it));
+        let disk = file::inode_perms(fd)?;
+        let mut covering = policy.covering(path, &disk);
+        let is_granted =
+            covering.any(|(grant, perms)| perms.contains(want) && (self.has_grant)(grant));
         if is_granted { Ok(()) } else { result }
     }
 }

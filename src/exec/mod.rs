@@ -8,7 +8,6 @@ pub mod format;
 pub mod label;
 pub mod predict;
 mod wording;
-pub mod workload;
 
 pub use context::{ExecContext, SourceView};
 pub use environment::Environment;

@@ -13,7 +13,7 @@ use super::Filesystem;
 use super::handles::{CloseState, HandleId};
 use super::nodes::{Name, NodeId};
 use super::ops::{NodeEntry, OpenedFile};
-use super::tree::NodeAttrs;
+use super::view::ReportedAttrs;
 use crate::audit::ExecRequest;
 use crate::exec::error::ExecError;
 use crate::model::Requester;
@@ -37,36 +37,32 @@ impl Filesystem {
         name: &Name,
         reply: impl SendReply<NodeEntry>,
     ) {
-        let result = self.lookup(name);
-        if let Ok(entry) = &result {
-            self.hard_links.note(who, &entry.node, || self.path_to(name));
-        }
+        let was_cached = self.tree.nodes.at(name).is_some();
+        let result = self.lookup(who, name);
         let request = match &result {
             Ok(entry) if entry.is_unrunnable => ExecRequest::LookupNotRunnable,
             // The kernel walks the path again.
             Ok(_) | Err(Errno::ESTALE) => return reply(result),
-            Err(Errno::ENOENT | Errno::ENAMETOOLONG) => {
-                ExecRequest::LookupMissing { was_cached: self.tree.nodes.at(name).is_some() }
-            }
+            Err(Errno::ENOENT | Errno::ENAMETOOLONG) => ExecRequest::LookupMissing { was_cached },
             Err(errno) => ExecRequest::LookupFailed(*errno),
         };
-        self.send_audited(who, self.path_to(name), request, reply, result);
+        self.send_audited(CallerProc::new(who), self.path_to(name), request, reply, result);
     }
 
     pub(super) fn audited_getattr(
         &self,
         who: Requester,
         node: NodeId,
-        reply: impl SendReply<NodeAttrs>,
+        reply: impl SendReply<ReportedAttrs>,
     ) {
-        match self.tree.attrs(node) {
-            Ok(attrs) => self.send_audited(
-                who,
-                self.hard_links.path_for(who, &attrs),
-                ExecRequest::Getattr(attrs.view.clone()),
-                reply,
-                Ok(attrs),
-            ),
+        match self.attrs(node) {
+            Ok(attrs) => {
+                let caller = CallerProc::new(who);
+                let view = self.view(&caller, &attrs);
+                let result = self.attrs_for(&caller, &attrs, &view);
+                let path = self.hard_links.path_for(who, &attrs);
+                self.send_audited(caller, path, ExecRequest::Getattr(view), reply, result);
+            }
             Err(errno) => self.audited_failure(who, node, errno, reply),
         }
     }
@@ -93,10 +89,16 @@ impl Filesystem {
         node: NodeId,
         reply: impl SendReply<Vec<u8>>,
     ) {
-        match self.tree.attrs(node).and_then(|attrs| Ok((attrs, self.read_link(who, node)?))) {
+        match self.attrs(node).and_then(|attrs| Ok((attrs, self.read_link(who, node)?))) {
             Ok((attrs, target)) => {
                 let path = self.hard_links.path_for(who, &attrs);
-                self.send_audited(who, path, ExecRequest::Readlink, reply, Ok(target.into_vec()));
+                self.send_audited(
+                    CallerProc::new(who),
+                    path,
+                    ExecRequest::Readlink,
+                    reply,
+                    Ok(target.into_vec()),
+                );
             }
             Err(errno) => self.audited_failure(who, node, errno, reply),
         }
@@ -114,7 +116,13 @@ impl Filesystem {
             return reply(Err(errno));
         }
         let path = self.tree.nodes.location(node).path;
-        self.send_audited(who, path, ExecRequest::LookupFailed(errno), reply, Err(errno));
+        self.send_audited(
+            CallerProc::new(who),
+            path,
+            ExecRequest::LookupFailed(errno),
+            reply,
+            Err(errno),
+        );
     }
 
     pub(super) fn audited_exec(
@@ -126,13 +134,13 @@ impl Filesystem {
     ) {
         // The inspector reuses what a narrowed grant's check has read.
         let caller = CallerProc::new(who);
-        let (attrs, opened) = match self.open_for_exec(&caller, handle, node) {
+        let (attrs, view, opened) = match self.open_for_exec(&caller, handle, node) {
             Ok(found) => found,
             Err(Errno::ESTALE) => return reply(Err(Errno::ESTALE)),
             Err(errno) => {
                 let path = self.tree.nodes.location(node).path;
                 return self.send_audited(
-                    who,
+                    CallerProc::new(who),
                     path,
                     ExecRequest::OpenFailed(errno),
                     reply,
@@ -146,14 +154,20 @@ impl Filesystem {
                 let fs = Arc::clone(self);
                 let wait_for_writer =
                     Box::new(move || _ = fs.handles.writer(node, RELEASE_TIMEOUT));
-                let request = ExecRequest::Open { view: attrs.view, file, wait_for_writer };
+                let request = ExecRequest::Open { view, file, wait_for_writer };
                 let fs = Arc::clone(self);
                 let reply = Box::new(move || fs.reply_to_exec(node, opened, reply));
                 self.pipeline.notice(caller, path, request, reply);
             }
             Err(error) => {
                 let errno = if error == ExecError::Busy { Errno::ETXTBSY } else { Errno::EACCES };
-                self.send_audited(who, path, ExecRequest::OpenRefused(error), reply, Err(errno));
+                self.send_audited(
+                    CallerProc::new(who),
+                    path,
+                    ExecRequest::OpenRefused(error),
+                    reply,
+                    Err(errno),
+                );
             }
         }
     }
@@ -178,7 +192,7 @@ impl Filesystem {
 
     fn send_audited<T: Send + 'static>(
         &self,
-        who: Requester,
+        caller: CallerProc,
         path: PathBuf,
         request: ExecRequest,
         reply: impl SendReply<T>,
@@ -188,6 +202,6 @@ impl Filesystem {
             reply(result);
             Ok(())
         });
-        self.pipeline.notice(CallerProc::new(who), path, request, reply);
+        self.pipeline.notice(caller, path, request, reply);
     }
 }

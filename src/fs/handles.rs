@@ -252,8 +252,11 @@ impl Handles {
     /// The nodes that are pinned by a handle, apart from directories.
     pub fn pinned_files(&self) -> HashMap<NodeId, NodeFd> {
         let table = self.table.lock();
-        let files = table.handles.values().filter(|it| it.info.flags & libc::O_DIRECTORY == 0);
-        files.filter_map(|it| Some((it.info.node, Arc::clone(&it.pin.as_ref()?.0)))).collect()
+        let files =
+            table.handles.values().filter(|handle| handle.info.flags & libc::O_DIRECTORY == 0);
+        files
+            .filter_map(|handle| Some((handle.info.node, Arc::clone(&handle.pin.as_ref()?.0))))
+            .collect()
     }
 
     /// Pins the nodes of the handles that an earlier daemon opened.

@@ -1,6 +1,6 @@
 //! The name by which a thread reached a file that has several hard links.
 //!
-//! A node has one name, and the kernel asks about it by number. But the other names are never
+//! A node has one name, and the kernel asks about it by number. But no name of such a file is
 //! cached, so a thread that uses one has just looked it up.
 
 use std::num::NonZeroUsize;
@@ -10,7 +10,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::NodeId;
-use super::tree::NodeAttrs;
+use super::view::NodeAttrs;
 use crate::model::{Pid, Requester};
 
 const THREADS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -24,18 +24,20 @@ impl Default for HardLinkLookups {
 }
 
 impl HardLinkLookups {
-    pub fn note(&self, who: Requester, node: &NodeAttrs, path: impl FnOnce() -> PathBuf) {
+    pub fn note(&self, who: Requester, node: &NodeAttrs, path: PathBuf) {
         if let Some(thread) = who.thread.filter(|_| node.stat.has_other_names()) {
-            let path = path();
             self.0.lock().put(thread, (node.id, path));
         }
     }
 
     pub fn path_for(&self, who: Requester, node: &NodeAttrs) -> PathBuf {
-        let thread = who.thread.filter(|_| node.stat.has_other_names());
-        match thread.and_then(|thread| self.0.lock().peek(&thread).cloned()) {
-            Some((id, path)) if id == node.id => path,
-            _ => node.path.clone(),
-        }
+        self.other_name(who, node).unwrap_or_else(|| node.location.path.clone())
+    }
+
+    /// The path by which `who` has just reached `node`, if that is not the node's own.
+    pub fn other_name(&self, who: Requester, node: &NodeAttrs) -> Option<PathBuf> {
+        let thread = who.thread.filter(|_| node.stat.has_other_names())?;
+        let (id, path) = self.0.lock().peek(&thread).cloned()?;
+        (id == node.id && path != node.location.path).then_some(path)
     }
 }

@@ -20,7 +20,7 @@ use super::handles::HandleId;
 use crate::model::FileKind;
 use crate::sys::dirents::{self, Dirent};
 
-/// Set in our positions. A stream that the first release began goes on with the source's own.
+/// Set in each of our positions, so that none is 0, which stands for the start.
 const HASHED: u64 = 1 << 62;
 /// Beyond this many streams, a directory is read again for each request.
 const STREAMS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
@@ -50,7 +50,7 @@ impl Listings {
         position: u64,
         mut add: impl FnMut(Dirent) -> bool,
     ) -> Result<()> {
-        if (1..HASHED).contains(&position) || has_stable_positions(dir)? {
+        if has_stable_positions(dir)? {
             return dirents::read(dir, position, add);
         }
         // Position 0 is also rewinddir(3), which must show the directory as it is now.

@@ -1,15 +1,17 @@
-//! The filesystem: the source directory, with the policy's grants added to its ACLs.
+//! The filesystem: the source directory, with each caller's grants added to the ACLs that it sees.
 //!
-//! The kernel checks every permission itself, against what we report. Three rules keep that safe:
+//! The kernel checks every permission itself, against what we report. Four rules keep that safe:
 //!
-//! - Whatever changes what a node is granted invalidates its attributes before it is acknowledged.
+//! - The kernel never caches an answer that is for one caller. [`view`] says how.
+//! - A reload or a rename invalidates what it has made wrong before it is acknowledged. A change
+//!   that is made in the source shows when the kernel's copy expires, after [`CACHE_TIME`].
 //! - The source is reached only by descriptor, one name at a time, never through a symlink.
-//! - Nothing here sends the mount a request, or waits for a lock that a caller holds. The
-//!   [`helper`] does those things.
+//! - No worker sends the mount a request, or waits for a lock that a caller holds. The [`helper`]
+//!   does those things.
 
 mod adapter;
 mod audited;
-mod cache;
+mod begun_changes;
 mod handles;
 mod hard_links;
 pub mod helper;
@@ -20,34 +22,38 @@ mod ops;
 mod recent_writers;
 mod replaced_policies;
 mod request_counter;
+mod self_check;
 pub mod state_log;
 mod stored_files;
-mod tree;
+mod view;
 
 use std::collections::HashSet;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub use adapter::{InitializedSession, Session};
-pub use cache::CacheWatcher;
-use cache::KernelCache;
-use helper::{Helper, HelperConfig};
+use begun_changes::BegunChanges;
+use helper::{Helper, HelperConfig, HelperRequest};
 pub use nodes::NodeId;
 use parking_lot::Mutex;
 use recent_writers::RecentWriters;
 use replaced_policies::ReplacedPolicies;
 use request_counter::RequestCounter;
 pub use stored_files::STORED_NODE;
-pub use tree::Tree;
 
-use crate::model::Device;
+use crate::exec::SourceView;
+use crate::model::{Device, RawName};
 use crate::pipeline::Pipeline;
 use crate::plugin::{Kind, Protocol};
 use crate::policy::Policy;
 use crate::sys::fuse::Connection;
+
+/// How long the kernel may keep a name, and attributes that are the same for every caller.
+const CACHE_TIME: Duration = Duration::from_secs(1);
 
 /// The optional FUSE features that the kernel offered in INIT.
 #[derive(Clone, Copy, Default)]
@@ -70,7 +76,8 @@ pub struct Filesystem {
     /// The source's `noexec` option may change.
     pub follows_noexec: AtomicBool,
     connection: Arc<Connection>,
-    cache: KernelCache,
+    cached_pages: ops::CachedPages,
+    begun_changes: BegunChanges,
     handles: handles::Handles,
     listings: listings::Listings,
     /// The nodes that an earlier daemon left in systemd's store.
@@ -81,11 +88,38 @@ pub struct Filesystem {
     is_read_only: bool,
 }
 
+/// The source and the policy in force, which the diagnosis of an exec shares with the filesystem.
+pub struct Tree {
+    pub nodes: nodes::Nodes,
+    device: Device,
+    policy: Mutex<Arc<Policy>>,
+}
+
+impl SourceView for Tree {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn source(&self) -> BorrowedFd<'_> {
+        self.nodes.source()
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        Arc::clone(&self.policy.lock())
+    }
+
+    fn path_of(&self, inode: u64) -> Option<PathBuf> {
+        let location = self.nodes.location(NodeId(inode));
+        location.is_current.then_some(location.path)
+    }
+}
+
 /// What the filesystem keeps in its run directory, so that the next daemon can take over.
 pub struct Tables {
     tree: Arc<Tree>,
     handles: handles::Handles,
     requests: RequestCounter,
+    begun_changes: BegunChanges,
 }
 
 impl Tables {
@@ -99,9 +133,10 @@ impl Tables {
     ) -> io::Result<Self> {
         let nodes = nodes::Nodes::open(&run_dir.join("nodes"), resume, source)?;
         Ok(Self {
-            tree: Arc::new(Tree::new(device, nodes, policy)),
+            tree: Arc::new(Tree { nodes, device, policy: Mutex::new(Arc::new(policy)) }),
             handles: handles::Handles::open(&run_dir.join("handles"), resume)?,
             requests: RequestCounter::open(&run_dir.join("progress"))?,
+            begun_changes: BegunChanges::open(&run_dir.join("begun"))?,
         })
     }
 
@@ -119,13 +154,13 @@ impl Filesystem {
         passthrough: bool,
         is_read_only: bool,
     ) -> io::Result<Self> {
-        let helper = Arc::default();
         Ok(Self {
-            cache: KernelCache::new(tables.tree(), Arc::clone(&connection), Arc::clone(&helper)),
+            cached_pages: ops::CachedPages::default(),
+            begun_changes: tables.begun_changes,
             tree: tables.tree,
             pipeline,
             requests: tables.requests,
-            helper,
+            helper: Arc::default(),
             connection,
             handles: tables.handles,
             listings: listings::Listings::default(),
@@ -149,9 +184,26 @@ impl Filesystem {
 
     /// When this returns, the kernel remembers nothing that the old policy gave.
     pub fn set_policy(&self, policy: Policy) {
-        let old = self.tree.replace_policy(policy);
-        self.cache.invalidate(self.tree.nodes.all());
+        let old = std::mem::replace(&mut *self.tree.policy.lock(), Arc::new(policy));
+        self.invalidate(self.tree.nodes.all());
         self.replaced_policies.push(old);
+    }
+
+    /// The daemon of an earlier release has let the kernel keep names for a day, and with them one
+    /// ACL that holds every grant.
+    fn expire_inherited_cache(&self) {
+        let nodes = &self.tree.nodes;
+        self.invalidate(nodes.all());
+        let locations = nodes.all().into_iter().map(|node| nodes.location(node));
+        locations.for_each(|location| self.refresh(&location.path));
+    }
+
+    /// Has the kernel look `path` up again soon, if it has cached that name. This comes before any
+    /// event that is raised later, so a consumer that reacts to the event finds no stale name.
+    pub fn refresh(&self, path: &Path) {
+        if self.tree.nodes.at_path(path).is_some_and(|node| node != NodeId::SOURCE_ROOT) {
+            self.helper.send(HelperRequest::LookUpAgain(RawName::new(path)));
+        }
     }
 
     fn set_kernel_features(&self, kernel: KernelFeatures) {
@@ -163,9 +215,9 @@ impl Filesystem {
         self.kernel.get().copied().unwrap_or_default()
     }
 
-    /// Whether every change in the source raises an inotify event, so that nothing is polled.
+    /// Whether every change to a plugin raises an inotify event, so that nothing is polled.
     pub fn is_watching(&self) -> bool {
-        self.tree.nodes.all_are_watched() && !self.polls_plugins.load(Ordering::Relaxed)
+        !self.polls_plugins.load(Ordering::Relaxed)
     }
 
     /// Writes the tables that could not be written when they changed.

@@ -12,25 +12,30 @@ use super::Filesystem;
 use super::helper::NameEvent;
 use super::nodes::{Name, NodeId};
 use super::ops::NodeEntry;
-use crate::model::FileKind;
+use crate::model::{FileKind, Requester};
 use crate::sys::file;
 
 impl Filesystem {
     /// Shows `name` as it was before `event`. The kernel may cache none of this.
-    pub(super) fn lookup_before(&self, event: NameEvent, name: &Name) -> Result<NodeEntry> {
+    pub(super) fn lookup_before(
+        &self,
+        who: Requester,
+        event: NameEvent,
+        name: &Name,
+    ) -> Result<NodeEntry> {
         let (id, kind) = match event {
             // Whoever watches it is holding its node. And ENOENT would detach what is mounted on it.
             NameEvent::DirectoryCreated if self.tree.nodes.at(name).is_some() => {
-                return self.lookup(name);
+                return self.lookup(who, name);
             }
             NameEvent::DirectoryCreated => return Err(Errno::ENOENT),
             NameEvent::FileRemoved => (NodeId::REMOVED_FILE, FileKind::Regular),
             NameEvent::DirectoryRemoved => (NodeId::REMOVED_DIRECTORY, FileKind::Directory),
         };
         if self.require_absent(name).is_err() {
-            return self.lookup(name);
+            return self.lookup(who, name);
         }
-        let mut node = self.tree.attrs(name.parent)?;
+        let mut node = self.attrs(name.parent)?.for_kernel();
         node.id = id;
         node.stat.kind = kind;
         node.stat.links = 1;

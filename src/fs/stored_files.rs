@@ -22,8 +22,10 @@ pub const STORED_NODE: &str = "node.";
 const PAUSE: Duration = Duration::from_millis(2);
 
 impl Filesystem {
-    /// Takes over what an earlier daemon stored, and pins the nodes that have handles.
+    /// Takes over what an earlier daemon stored, and pins the nodes that have handles. No request
+    /// may have been read yet.
     pub fn adopt_files(&self, stored: Vec<(NodeId, OwnedFd)>) {
+        self.expire_inherited_cache();
         let nodes = &self.tree.nodes;
         self.adopted.lock().extend(stored.iter().map(|&(node, _)| node));
         let _held: Vec<_> = stored.into_iter().map(|(node, fd)| nodes.adopt(node, fd)).collect();
@@ -71,5 +73,5 @@ fn is_local(fd: &OwnedFd) -> bool {
         statfs::XFS_SUPER_MAGIC,
         ZFS_SUPER_MAGIC,
     ];
-    fstatfs(fd).is_ok_and(|it| LOCAL.contains(&it.filesystem_type()))
+    fstatfs(fd).is_ok_and(|statfs| LOCAL.contains(&statfs.filesystem_type()))
 }

@@ -102,6 +102,11 @@ impl Acl {
     pub fn group_class(&self) -> Perms {
         self.named.values().fold(self.group, |all, &perms| all | perms)
     }
+
+    /// What every entry gives, apart from the owner's. The mask is not applied.
+    pub fn for_everyone(&self) -> Perms {
+        self.named.values().fold(self.group & self.other, |common, &perms| common & perms)
+    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! An inode's type, owner, mode and ACL.
 
-use super::{Acl, Gid, Mode, Uid};
+use super::{Acl, Gid, Mode, Perms, Uid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FileKind {
@@ -39,8 +39,22 @@ pub struct InodePerms {
 }
 
 impl InodePerms {
-    /// The ACL, or the three entries that stand for the mode.
-    pub fn acl_or_base(&self) -> Acl {
-        self.acl.clone().unwrap_or_else(|| Acl::base(self.mode))
+    /// An ACL that gives everyone what the inode gives, and that no wider mask would change.
+    pub fn effective_acl(&self) -> Acl {
+        let mask = self.mode.group();
+        let mut acl = Acl::base(self.mode);
+        // With an empty mask, the kernel ignores named entries and applies the `other` bits.
+        if let Some(stored) = self.acl.as_ref().filter(|_| mask != Perms::NONE) {
+            acl.group = stored.group & mask;
+            acl.named = stored.named.iter().map(|(&who, &perms)| (who, perms & mask)).collect();
+        }
+        acl
+    }
+
+    /// The same inode with `acl`, and with the permission bits that follow from it.
+    pub fn with_acl(&self, mut acl: Acl) -> Self {
+        let mask = *acl.mask.insert(acl.group_class());
+        let bits = acl.owner.bits() << 6 | mask.bits() << 3 | acl.other.bits();
+        Self { mode: Mode::new(self.mode.bits() & !0o777 | bits), acl: Some(acl), ..*self }
     }
 }

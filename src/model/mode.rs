@@ -19,6 +19,15 @@ impl Perms {
         Self((bits & 7) as u8)
     }
 
+    /// What open(2) needs with these flags.
+    pub fn to_open(flags: i32) -> Self {
+        match flags & libc::O_ACCMODE {
+            libc::O_RDONLY => Self::READ,
+            libc::O_WRONLY => Self::WRITE,
+            _ => Self::READ | Self::WRITE,
+        }
+    }
+
     pub const fn bits(self) -> u32 {
         self.0 as u32
     }

@@ -1,10 +1,8 @@
 //! The ACLs that the owner of a file can set.
 
-use std::path::Path;
-
 use super::*;
 use crate::fuzz;
-use crate::model::acl::Principal;
+use crate::model::acl::{MAX_ENTRIES, Principal};
 use crate::model::{Acl, Credentials, FileKind, Gid, InodePerms, Mode, Perms, Uid};
 
 fn driver(acl: Option<Acl>, mode: Mode) -> InodePerms {
@@ -29,13 +27,16 @@ fn acl_bytes() {
         let disk = driver(Some(acl.clone()), mode.with_group(acl.mask.unwrap_or(acl.group)));
         let (users, paths) = (vec![Uid(1)], vec![Pattern::new("*").unwrap()]);
         let grant = Grant::execute("g".into(), users, paths);
-        let view = Policy::new(vec![grant]).view(Path::new("driver"), disk);
-        for (uid, gid) in [(2, 0), (2, 3), (4, 0), (4, 3), (4, 4)] {
-            let bystander = Credentials::plain(Uid(uid), Gid(gid));
-            for want in (1..8).map(Perms::from_bits) {
-                let may = |inode| verdict::check(inode, &bystander, want).allowed;
-                assert_eq!(may(&view.shown), may(&view.disk), "{bystander:?} in {view:?}");
-            }
+        let policy = Policy::new(vec![grant]);
+        for (uid, gid) in [(1, 0), (1, 3), (1, 4), (2, 0), (4, 3)] {
+            let caller = Credentials::plain(Uid(uid), Gid(gid));
+            let location = Location::new("driver".into(), Vec::new());
+            let view = policy.view(&KnownViewer::new(&caller, None), &location, disk.clone());
+            let is_granted = uid == 1 && disk.mode.has_execute_bit();
+            let granted = if is_granted { Perms::READ_EXECUTE } else { Perms::NONE };
+            let [had, has] = [&disk, &view.shown].map(|inode| verdict::allowed(inode, &caller));
+            assert!(has == had | granted || acl.entry_count() >= MAX_ENTRIES, "{view:?}");
+            assert!(is_granted || view.shown == disk, "{caller:?} in {view:?}");
         }
     });
 }

@@ -1,7 +1,9 @@
 //! The kernel's permission check, as a pure function.
 //!
-//! The kernel enforces. This explains its verdict, and lets the daemon refuse an open that only a
-//! grant for another pod or unit allowed. It never allows what the kernel has refused.
+//! The kernel enforces. This explains its verdict, and says what the disk gives a caller, to which
+//! a grant may only add.
+
+use std::ops::BitOr;
 
 use crate::model::acl::Principal;
 use crate::model::{Capabilities, Credentials, FileKind, InodePerms, Perms, Uid};
@@ -23,7 +25,7 @@ pub struct Verdict {
     pub rule: Rule,
 }
 
-/// Whether `caller` gets `want`, which is read, execute or both, on `inode`.
+/// Whether `caller` gets all of `want` on `inode`.
 pub fn check(inode: &InodePerms, caller: &Credentials, want: Perms) -> Verdict {
     let (rule, perms) = applicable(inode, caller, want);
     if !perms.contains(want) && overrides(inode, caller.capabilities, want) {
@@ -32,15 +34,25 @@ pub fn check(inode: &InodePerms, caller: &Credentials, want: Perms) -> Verdict {
     Verdict { allowed: perms.contains(want), rule }
 }
 
+/// All that `caller` gets on `inode`, when it asks for one permission at a time.
+pub fn allowed(inode: &InodePerms, caller: &Credentials) -> Perms {
+    let each = [Perms::READ, Perms::WRITE, Perms::EXECUTE].into_iter();
+    each.filter(|&want| check(inode, caller, want).allowed).fold(Perms::NONE, BitOr::bitor)
+}
+
+/// What `uid` gets on `inode`, whichever groups it turns out to be in.
+pub fn with_any_groups(inode: &InodePerms, uid: Uid) -> Perms {
+    let acl = inode.effective_acl();
+    match acl.named.get(&Principal::User(uid)) {
+        _ if uid == inode.owner => acl.owner,
+        Some(&own) => own,
+        None => acl.for_everyone(),
+    }
+}
+
 /// Whether `uid` may execute or search `inode`, whichever groups it turns out to be in.
 pub fn may_execute_with_any_groups(inode: &InodePerms, uid: Uid) -> bool {
-    let acl = inode.acl_or_base();
-    let allows = |perms: &Perms| (*perms & inode.mode.group()).contains(Perms::EXECUTE);
-    match acl.named.get(&Principal::User(uid)) {
-        _ if uid == inode.owner => inode.mode.owner().contains(Perms::EXECUTE),
-        Some(own) => allows(own),
-        None => acl.named.values().chain([&acl.group, &acl.other]).all(allows),
-    }
+    with_any_groups(inode, uid).contains(Perms::EXECUTE)
 }
 
 fn applicable(inode: &InodePerms, caller: &Credentials, want: Perms) -> (Rule, Perms) {
@@ -64,9 +76,9 @@ fn applicable(inode: &InodePerms, caller: &Credentials, want: Perms) -> (Rule, P
 }
 
 fn overrides(inode: &InodePerms, held: Capabilities, want: Perms) -> bool {
-    if inode.kind == FileKind::Directory || want == Perms::READ {
-        held.contains(Capabilities::DAC_READ_SEARCH) || held.contains(Capabilities::DAC_OVERRIDE)
-    } else {
-        held.contains(Capabilities::DAC_OVERRIDE) && inode.mode.has_execute_bit()
-    }
+    let is_directory = inode.kind == FileKind::Directory;
+    let reads = if is_directory { !want.contains(Perms::WRITE) } else { want == Perms::READ };
+    let can_run = is_directory || !want.contains(Perms::EXECUTE) || inode.mode.has_execute_bit();
+    (reads && held.contains(Capabilities::DAC_READ_SEARCH))
+        || (can_run && held.contains(Capabilities::DAC_OVERRIDE))
 }

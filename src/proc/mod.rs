@@ -2,6 +2,7 @@
 
 mod caller;
 pub mod cgroup;
+mod file_call;
 #[cfg(test)]
 mod fuzz;
 pub mod oom;
@@ -11,4 +12,5 @@ pub mod syscall;
 pub mod workload;
 
 pub use caller::CallerProc;
+pub use file_call::FileCall;
 pub use process::Process;

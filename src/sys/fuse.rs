@@ -1,8 +1,6 @@
 //! Direct use of `/dev/fuse`, and the calls into fuser that need `unsafe`.
 
-use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
 
 use fuser::{Notifier, ReplyCreate, ReplyOpen, Session};
 use nix::Result;
@@ -11,7 +9,6 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
 const INVAL_INODE: i32 = 2;
-const INVAL_ENTRY: i32 = 3;
 const RESEND: i32 = 7;
 
 /// Set in the id of a request that an earlier daemon had already read.
@@ -53,16 +50,6 @@ impl Connection {
         self.send(INVAL_INODE, 0, &[&node.to_ne_bytes(), &[0; 16]])
     }
 
-    /// Drops a cached name. This may wait for a request to be answered.
-    pub fn invalidate_name(&self, parent: u64, name: &OsStr) -> Result<()> {
-        let length = name.len() as u32;
-        self.send(
-            INVAL_ENTRY,
-            0,
-            &[&parent.to_ne_bytes(), &length.to_ne_bytes(), &[0; 4], name.as_bytes(), &[0]],
-        )
-    }
-
     /// Queues again every request that was read and not answered (Linux 6.9).
     pub fn resend(&self) -> Result<()> {
         self.send(RESEND, 0, &[])
@@ -81,9 +68,8 @@ impl Connection {
     fn send(&self, code: i32, id: u64, body: &[&[u8]]) -> Result<()> {
         let body = body.concat();
         let length = 16 + body.len() as u32;
-        self.write(
-            &[&length.to_ne_bytes()[..], &code.to_ne_bytes(), &id.to_ne_bytes(), &body].concat(),
-        )
+        let header = [&length.to_ne_bytes()[..], &code.to_ne_bytes(), &id.to_ne_bytes()].concat();
+        nix::unistd::write(&self.0, &[header, body].concat()).map(drop)
     }
 
     /// Whether the filesystem is still mounted somewhere, and has not been aborted.
@@ -92,9 +78,9 @@ impl Connection {
         poll(&mut fds, PollTimeout::ZERO) == Ok(0)
     }
 
-    /// Passes on one whole message.
+    /// Passes on one whole reply, as fuser would have sent it.
     pub fn write(&self, message: &[u8]) -> Result<()> {
-        nix::unistd::write(&self.0, message).map(drop)
+        nix::sys::uio::writev(&self.0, &[std::io::IoSlice::new(message)]).map(drop)
     }
 
     /// Later writes to the file run with the credentials that this thread has now.

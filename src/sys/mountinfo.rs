@@ -10,7 +10,7 @@ use crate::model::{Device, Gid, Uid};
 pub const EXECFS_TYPE: &str = "fuse.execfs";
 
 /// The directory of an execfs filesystem that shows the source, and is bound at the mount point.
-/// The kernel asks for the ACL of a FUSE root on every path walk, but caches that of all others.
+/// The kernel asks for the ACL of a FUSE root on every path walk, but can cache that of any other.
 pub const EXECFS_ROOT: &str = "execfs";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +37,14 @@ pub struct FuseOptions {
     /// Who mounted it, unless it has `allow_other`.
     pub only_for: Option<(Uid, Gid)>,
     pub default_permissions: bool,
+}
+
+/// The directory of the source that each of `mounts` shows, for those of the execfs mount `device`.
+pub fn roots_in_source(mounts: &[Mount], device: Device) -> Vec<PathBuf> {
+    let top = Path::new("/").join(EXECFS_ROOT);
+    let ours = mounts.iter().filter(|mount| mount.device == device);
+    ours.map(|mount| mount.root.strip_prefix(&top).map(Path::to_owned).unwrap_or_default())
+        .collect()
 }
 
 impl Mount {

@@ -1,7 +1,4 @@
 //! The thread that follows changes in the source, whether made through the mount or not.
-//!
-//! Each round first invalidates the kernel's caches, and then logs changed plugins and notifies
-//! their consumer. In that order, a consumer that reacts to an event finds no stale name.
 
 mod inventory;
 mod noexec;
@@ -15,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::fs::{CacheWatcher, Filesystem};
+use crate::fs::Filesystem;
 use crate::sys::threads;
 use inventory::Inventory;
 use noexec::NoexecWatcher;
@@ -32,10 +29,6 @@ pub fn start(fs: &Arc<Filesystem>, run_dir: &Path, resume: bool) -> io::Result<(
     let marker = run_dir.join("was-noexec");
     let fs = Arc::clone(fs);
     threads::spawn("watcher", move || {
-        let mut caches = CacheWatcher::new(&fs);
-        if resume {
-            caches.revalidate_all();
-        }
         let mut noexec = NoexecWatcher::new(&*fs.tree, marker);
         fs.follows_noexec.store(noexec.is_some(), Ordering::Relaxed);
         loop {
@@ -46,14 +39,9 @@ pub fn start(fs: &Arc<Filesystem>, run_dir: &Path, resume: bool) -> io::Result<(
             for old in fs.replaced_policies.take() {
                 plugins.notify_of_grants_since(&old);
             }
-            // What is not recorded during a handover, the next daemon finds and announces.
-            let due = [caches.update(), fs.helper.unless_ended(|| plugins.update()).flatten()]
-                .into_iter()
-                .flatten()
-                .min();
+            let due = plugins.update();
             std::thread::sleep(PAUSE);
-            let fds =
-                [caches.inotify.fd(), plugins.inotify.fd(), Some(fs.replaced_policies.as_fd())];
+            let fds = [plugins.inotify.fd(), Some(fs.replaced_policies.as_fd())];
             let mut fds: Vec<_> =
                 fds.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
             fds.extend(noexec.as_ref().map(NoexecWatcher::poll_fd));

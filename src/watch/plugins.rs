@@ -17,8 +17,8 @@ use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
 
 use super::inventory::{Inventory, PluginVersion};
 use crate::exec::SourceView;
+use crate::fs::Filesystem;
 use crate::fs::helper::HelperRequest;
-use crate::fs::{Filesystem, NodeId};
 use crate::log::record::{Change, ChangeKind, Event, FileFacts};
 use crate::model::{Caller, FileKind, Mode, RawName, Uid};
 use crate::policy::Policy;
@@ -45,7 +45,6 @@ struct DirtyPath {
 }
 
 pub struct PluginWatcher {
-    /// Apart from the cache's watches, which exist only while the kernel has a directory cached.
     pub inotify: Inotify,
     fs: Arc<Filesystem>,
     inventory: Inventory,
@@ -95,12 +94,7 @@ impl PluginWatcher {
             let gains_access = |path| {
                 let Some((fd, _)) = self.open(path) else { return false };
                 let Ok(disk) = file::inode_perms(fd) else { return false };
-                let acl =
-                    |policy: &Policy| policy.view(path, disk.clone()).shown.acl_or_base().named;
-                let before = acl(old);
-                acl(&new)
-                    .iter()
-                    .any(|(who, &perms)| before.get(who).is_none_or(|had| !had.contains(perms)))
+                new.gives_more_than(old, path, &disk)
             };
             if plugin.ancestors().any(gains_access) {
                 self.mark_dirty(plugin).notify = true;
@@ -142,6 +136,7 @@ impl PluginWatcher {
         let mut unfinished = BTreeMap::new();
         // A directory comes before what is in it, and adds that.
         while let Some((path, details)) = self.dirty.pop_first() {
+            self.fs.refresh(&path);
             let found = self.open(&path);
             let plugin = found
                 .as_ref()
@@ -187,14 +182,6 @@ impl PluginWatcher {
         if path.iter().count() == 1 || self.fs.protocol.is_plugin(path, kind, Mode::new(0)) {
             let is_directory = kind == FileKind::Directory;
             let path = RawName::new(path);
-            // rmdir(2) must not find the cached name: it would mark a directory as dead that has
-            // only been moved.
-            if is_directory {
-                let leaf = path.clone();
-                self.fs
-                    .helper
-                    .send(HelperRequest::InvalidateName { parent: NodeId::SOURCE_ROOT, leaf });
-            }
             self.fs.helper.send(HelperRequest::NotifyRemoved { path, is_directory });
         }
     }

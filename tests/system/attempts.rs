@@ -195,7 +195,7 @@ fn an_exec_by_descriptor_is_logged() {
 fn requests_for(mount: &Mount, work: impl Fn()) -> u64 {
     let requests = || mount.status()["requests"].as_u64().unwrap();
     work();
-    // Rounded, since the last RELEASE comes in the background.
+    // Rounded, since the last RELEASE comes in the background, and names expire each second.
     let before = requests();
     (0..100).for_each(|_| work());
     (requests() - before + 50) / 100
@@ -205,10 +205,7 @@ fn a_warm_stat_makes_no_request() {
     put(scratch("source").join(DRIVER), 0o550, program());
     let mount = Mount::beside(&[]);
     let stat = || as_user(NOBODY, || _ = fs::metadata(mount.path(DRIVER)).unwrap());
-    stat();
-    let before = mount.status()["requests"].clone();
-    (0..100).for_each(|_| stat());
-    assert_eq!(mount.status()["requests"], before);
+    assert_eq!(requests_for(&mount, stat), 0);
 }
 
 fn a_warm_exec_makes_few_requests() {
@@ -216,10 +213,11 @@ fn a_warm_exec_makes_few_requests() {
     for options in [&[][..], &["--no-passthrough"]] {
         let mount = Mount::beside(options);
         let requests = |uid, path| requests_for(&mount, || _ = exec_as(uid, mount.path(path)));
-        // OPEN and RELEASE; GETATTR and the ACL; LOOKUP.
+        // A permission check of the driver is a GETATTR and the ACL. A start has two of those, for
+        // execute and for read, and OPEN and RELEASE. A missing name is one LOOKUP.
         assert_eq!(
             [requests(NOBODY, DRIVER), requests(STRANGER, DRIVER), requests(NOBODY, "absent/a")],
-            [2, 2, 1]
+            [6, 2, 1]
         );
         mount.stop();
     }

@@ -16,7 +16,7 @@ suite! {
     [Root, Tool("fsx")] fsx_with_passthrough, fsx_without_passthrough;
     [Root] new_files_are_the_callers, rename_takes_its_flags, holes_locks_and_space,
         an_open_file_outlives_its_name, a_nameless_file_can_be_linked, descriptors_are_bounded,
-        a_nested_mount_is_shown, ext4_or_whatever_holds_var_tmp, tmpfs, overlayfs;
+        ext4_or_whatever_holds_var_tmp, tmpfs, overlayfs;
     [Root, Tool("strace")] a_slow_request_holds_up_no_other;
 }
 
@@ -146,18 +146,6 @@ fn descriptors_are_bounded() {
         file.read_to_string(&mut contents).unwrap();
         assert_eq!(contents, number.to_string());
     }
-}
-
-fn a_nested_mount_is_shown() {
-    sh(
-        "mkdir -p source/a source/b; for d in a b; do mount -t tmpfs tmpfs source/$d; echo $d >source/$d/file; done",
-    );
-    let _mount = Mount::in_place(&[]);
-    assert_eq!(sh("cat source/a/file source/b/file"), "a\nb\n");
-    assert_ne!(
-        fs::metadata("source/a/file").unwrap().ino(),
-        fs::metadata("source/b/file").unwrap().ino()
-    );
 }
 
 /// Runs the driver that is in `source/`, reinstalls it on either side, and says whether

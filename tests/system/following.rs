@@ -277,9 +277,7 @@ fn an_overflow_is_caught_up_with() {
     sh("mkdir source; mount -t tmpfs -o mode=755 tmpfs source");
     put("source/a/gone", 0o644, "");
     install("source", "nodeagent~uds");
-    let mut daemon = Command::new(binary());
-    daemon.stderr(File::create("messages").unwrap());
-    let mount = Mount::start_with(daemon, "source", "mnt", &[]);
+    let mount = Mount::beside(&[]);
     let watcher = Watcher::new(&mount.point);
     sh("stat mnt/a/gone mnt/nodeagent~uds/uds");
     mount.freeze();
@@ -293,7 +291,6 @@ fn an_overflow_is_caught_up_with() {
     wait_until("the changes", || {
         fs::metadata("mnt/a/gone").is_err() && sh("stat -c %s mnt/nodeagent~uds/uds") == "15\n"
     });
-    assert!(sh("cat messages").contains("checked again"));
 }
 
 fn a_bound_directory_lives_on() {

@@ -15,8 +15,8 @@ suite! {
         a_change_through_the_mount_holds_for_the_very_next_call,
         a_gained_grant_holds_for_the_next_exec,
         a_reload_holds_for_the_next_exec, a_bad_reload_changes_nothing, sighup_reloads,
-        a_read_grant_gives_no_execute, an_ambiguous_chmod_follows_the_rule;
-    [Root, Tool("setfacl"), Tool("getfattr")] the_disk_stays_as_it_was, no_granted_bit_reaches_the_disk,
+        a_read_grant_gives_no_execute;
+    [Root, Tool("setfacl"), Tool("getfattr")] the_disk_stays_as_it_was,
         the_disks_own_acl_holds, a_default_acl_is_often_enough;
 }
 
@@ -78,8 +78,8 @@ fn a_private_directory_keeps_its_secrets() {
     assert_eq!(open_as(NOBODY, "mnt/rook/secret", OFlags::RDONLY), Err(Errno::ACCESS));
     assert_eq!(open_as(NOBODY, "mnt/rook/fifo", OFlags::RDONLY), Err(Errno::ACCESS));
     assert_eq!(exec_as(STRANGER, "mnt/rook/driver"), REFUSED);
-    // The mask shows as group bits, and must not let the group in.
-    assert_eq!(fs::metadata("mnt/rook/driver").unwrap().mode() & 0o777, 0o750);
+    // The kernel's copy of the mode has a group bit, which must neither show nor let the group in.
+    assert_eq!(fs::metadata("mnt/rook/driver").unwrap().mode() & 0o777, 0o700);
     assert_eq!(as_ids(STRANGER, 0, &[], || exec("mnt/rook/driver")), Err(Errno::ACCESS));
 }
 
@@ -118,7 +118,6 @@ fn a_rename_moves_what_is_covered() {
     assert_eq!(exec_as(NOBODY, "mnt/a/driver"), Ok(true));
 }
 
-/// The watcher hears of each of these too, at about the time of the next call.
 fn a_change_through_the_mount_holds_for_the_very_next_call() {
     put("source/a/driver", 0o700, SCRIPT);
     put("source/a/own", 0o600, "");
@@ -216,47 +215,10 @@ fn the_disk_stays_as_it_was() {
         [DRIVER, "rook/driver"].map(|path| exec_as(NOBODY, mount.path(path))),
         [Ok(true); 2]
     );
-    assert!(sh("getfacl -n source/rook/driver").contains("user:65534:r-x"));
+    let shows_grant = || sh("getfacl -n source/rook/driver").contains("user:65534:r-x");
+    assert!(as_user(NOBODY, shows_grant) && !shows_grant());
     mount.stop();
     assert_eq!(describe(), before);
-}
-
-/// Each command must leave what it leaves on a plain directory.
-fn no_granted_bit_reaches_the_disk() {
-    let commands = [
-        "chmod u-w a/driver",
-        "chmod u+s a/driver",
-        "chmod 755 a/driver",
-        "chmod u-w a",
-        "setfacl -m u:1234:r a/driver",
-        "setfacl -m u:1234:r a/driver; setfacl -x u:1234 a/driver; setfacl -b a/driver",
-        "setfacl -b a/driver",
-        "cp -p a/driver a/copy",
-        "cp -p a/driver a/.copy",
-        "cp -a a b",
-        "sed -i s/a/b/ a/driver",
-    ];
-    let _mount = Mount::beside(&[]);
-    fs::create_dir("plain").unwrap();
-    for (mode, command) in
-        ["700", "550", "750"].into_iter().flat_map(|mode| commands.map(|command| (mode, command)))
-    {
-        let outcome = |dir: &str, disk: &str| {
-            sh(&format!(
-                "cd {dir}; rm -rf a b; mkdir -m 700 a; echo a >a/.new; chmod {mode} a/.new; mv a/.new a/driver; {command}"
-            ));
-            sh(&format!("cd {disk}; find . -mindepth 1 | sort | xargs getfacl -n"))
-        };
-        assert_eq!(outcome("mnt", "source"), outcome("plain", "plain"), "{command} on {mode}");
-    }
-}
-
-fn an_ambiguous_chmod_follows_the_rule() {
-    put("source/a/driver", 0o700, SCRIPT);
-    let _mount = Mount::beside(&[]);
-    for (change, stored) in [("750", "700\n"), ("o+r", "744\n")] {
-        assert_eq!(sh(&format!("chmod {change} mnt/a/driver; stat -c %a source/a/driver")), stored);
-    }
 }
 
 fn the_disks_own_acl_holds() {

@@ -42,10 +42,12 @@ mod reinstalls;
 mod released;
 mod stalls;
 mod status;
+mod submounts;
 mod suggest;
 mod takeover;
 mod trace;
 mod unit;
+mod views;
 mod why;
 mod workloads;
 
@@ -78,10 +80,12 @@ modules! {
     released,
     stalls,
     status,
+    submounts,
     suggest,
     takeover,
     trace,
     unit,
+    views,
     why,
     workloads,
 }

@@ -15,7 +15,7 @@ suite! {
     what_is_no_file_is_refused_at_once,
     check_says_what_is_granted_in_plain_words;
     [Root]
-    check_lists_what_is_covered_and_what_is_exposed,
+    check_lists_what_is_covered_and_what_stays_closed,
     check_needs_no_root_and_only_warns_of_a_writable_file,
     a_host_whose_nobody_is_99_gets_a_warning,
     check_looks_under_a_mount_and_agrees_with_the_kernel,
@@ -151,7 +151,7 @@ fn check_says_what_is_granted_in_plain_words() {
         .says("default: uid 65534 may read and execute the programs at\n  */*\n");
 }
 
-fn check_lists_what_is_covered_and_what_is_exposed() {
+fn check_lists_what_is_covered_and_what_stays_closed() {
     for (path, mode) in [
         ("open/driver", 0o550),
         ("open/notes", 0o644),
@@ -176,10 +176,10 @@ fn check_lists_what_is_covered_and_what_is_exposed() {
         json!(["open/linked", "open/notes", "shut/below", "shut/secret"])
     );
     assert_eq!(
-        column("exposed", "path"),
+        column("closed", "path"),
         json!(["shut/.pipe", "shut/.settings", "shut/below", "shut/below/data"])
     );
-    assert_eq!(column("exposed", "access"), json!(["-w-", "r--", "r-x", "rw-"]));
+    assert_eq!(column("closed", "access"), json!(["-w-", "r--", "r-x", "rw-"]));
     assert_eq!(
         report["warnings"],
         json!(["in the grant \"kcm\", \"gone/driver\" matches nothing"])
@@ -188,7 +188,8 @@ fn check_lists_what_is_covered_and_what_is_exposed() {
     check(policy, &["source"])
         .says("open/driver (mode 0550), by kcm")
         .says("open/linked: it has more than one hard link")
-        .says("shut/.settings (mode 0644): r-- for uid 65534")
+        .says("shut/.settings (mode 0644): no r-- for uid 65534")
+        .says("add a grant with access = \"read\"")
         .says("matches nothing");
 }
 
@@ -223,7 +224,8 @@ fn check_looks_under_a_mount_and_agrees_with_the_kernel() {
         let lists =
             |list: &str| before[list].as_array().unwrap().iter().any(|it| it["path"] == path);
         let opens = as_user(NOBODY, || File::open(mount.path(path)).is_ok());
-        assert_eq!(opens, lists("covered") || lists("exposed"), "{path}");
+        assert_eq!(opens, lists("covered"), "{path}");
+        assert_eq!(lists("closed"), path == "shut/public");
     }
 }
 

@@ -4,11 +4,14 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::runner::kernel;
 use crate::support::supervisor::Supervisor;
+use crate::support::watcher::Watcher;
 use crate::support::*;
 
 suite! {
     [Root, Tool("setfattr")] nothing_can_be_changed_even_after_a_takeover;
+    [Root, Linux(5, 12)] it_shows_as_ro_and_still_announces_drivers;
 }
 
 fn nothing_can_be_changed_even_after_a_takeover() {
@@ -45,6 +48,11 @@ fn nothing_can_be_changed_even_after_a_takeover() {
         assert_eq!(sh("cat mnt/file"), "text\n");
     };
     refuses_all();
+    if kernel() >= (5, 12) {
+        // A container's runtime does this to its own bind.
+        sh("mount -i -o remount,bind,rw mnt");
+        refuses_all();
+    }
     fs::remove_file("policy.toml").unwrap();
     supervisor.crash();
     refuses_all();
@@ -53,4 +61,17 @@ fn nothing_can_be_changed_even_after_a_takeover() {
     // The first release would ignore `read_only`, so it must refuse this state.
     let state = fs::read(run_directory(&scratch("mnt")).join("state.json")).unwrap();
     assert_eq!(serde_json::from_slice::<Value>(&state).unwrap()["version"], 2);
+}
+
+fn it_shows_as_ro_and_still_announces_drivers() {
+    put(scratch("policy.toml"), 0o644, "read_only = true");
+    let mut supervisor = Supervisor::start(&["--config", "policy.toml"]);
+    sh("findmnt --options ro mnt; ! test -w mnt");
+    let watcher = Watcher::new(&scratch("mnt"));
+    put(scratch("source").join(DRIVER), 0o550, SCRIPT);
+    watcher.wait_for("nodeagent~uds");
+
+    put(scratch("policy.toml"), 0o644, "");
+    supervisor.restart();
+    sh("touch mnt/new");
 }

@@ -27,6 +27,7 @@ suite! {
     [Root, Linux(5, 12)] noexec_comes_back_after_a_takeover;
     [Root, Linux(6, 15)] a_running_driver_gets_its_exit_line;
     [Root, Tool("strace")] a_request_that_was_read_is_answered;
+    [Root, Tool("strace"), Tool("setfattr"), Linux(6, 9)] a_change_that_was_made_is_not_repeated;
 }
 
 fn driver() -> std::path::PathBuf {
@@ -140,6 +141,60 @@ fn a_request_that_was_read_is_answered() {
     tracer.wait().unwrap();
     supervisor.crash();
     assert_eq!(caller.join().unwrap(), Ok(true));
+}
+
+/// The daemon is killed just after the system call that makes each change, before it can reply.
+fn a_change_that_was_made_is_not_repeated() {
+    use rustix::fs::{CWD, RenameFlags, XattrFlags};
+    type Change = fn() -> std::io::Result<()>;
+    let changes: [(&str, Change, &str); 9] = [
+        ("mkdirat", || fs::create_dir("mnt/a"), "test -d a"),
+        ("renameat2,renameat", || fs::rename("mnt/a", "mnt/b"), "test -d b"),
+        ("symlinkat", || std::os::unix::fs::symlink("b", "mnt/link"), "test -L link"),
+        ("linkat", || fs::hard_link("mnt/file", "mnt/twin"), "test -f twin"),
+        ("unlinkat", || fs::remove_file("mnt/twin"), "! test -f twin"),
+        (
+            "pwrite64",
+            || File::options().append(true).open("mnt/file")?.write_all(b"x"),
+            "test $(cat file) = ax",
+        ),
+        (
+            "setxattr",
+            || Ok(rustix::fs::setxattr("mnt/file", "user.a", b"", XattrFlags::CREATE)?),
+            "getfattr -n user.a file",
+        ),
+        (
+            "renameat2",
+            || Ok(rustix::fs::renameat_with(CWD, "mnt/b", CWD, "mnt/file", RenameFlags::EXCHANGE)?),
+            "test -d file",
+        ),
+        ("openat", || File::create_new("mnt/new").map(drop), "test -f new"),
+    ];
+    put("source/file", 0o644, "a");
+    let mut supervisor = Supervisor::start(&["--no-passthrough"]);
+    for (call, change, is_made) in changes {
+        let is_made = || {
+            finish(Command::new("sh").args(["-c", is_made]).current_dir("source")).code == Some(0)
+        };
+        // By their directory or file, so that the daemon's own files are not held up.
+        let paths = ["/", "/file"].map(|path| format!("-P{path}"));
+        let mut options =
+            vec![format!("--trace={call}"), format!("--inject={call}:delay_exit=200000000")];
+        options.extend(paths.into_iter().filter(|_| ["pwrite64", "openat"].contains(&call)));
+        let mut tracer =
+            trace_with(supervisor.pid(), &Vec::from_iter(options.iter().map(String::as_str)));
+        let caller = std::thread::spawn(move || {
+            keep_descriptors_private();
+            change()
+        });
+        wait_until(call, is_made);
+        sh(&format!("kill -STOP {0}; kill -KILL {0}", supervisor.pid()));
+        tracer.kill().unwrap();
+        tracer.wait().unwrap();
+        supervisor.crash();
+        caller.join().unwrap().expect(call);
+        assert!(is_made(), "{call}");
+    }
 }
 
 /// A killed worker still takes a request that has arrived by the time it runs. It can take no page

@@ -1,7 +1,6 @@
 //! Grants that are narrowed to a pod or a unit, with real cgroups in a namespace of the test's own.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -13,7 +12,7 @@ use crate::support::*;
 suite! {
     [Root] only_the_named_pod_runs_and_reads, a_caller_cannot_earn_a_name,
         each_runtime_names_its_pods, only_what_the_runtime_sets_is_believed,
-        a_closed_directory_is_narrowed_too, so_are_changes_in_it, a_removed_grant_lets_nobody_in,
+        a_closed_directory_is_narrowed_too, so_are_stat_access_and_listing,
         cgroup_v2_counts_beside_a_v1_hierarchy, a_reload_and_a_takeover_keep_the_rule,
         why_check_and_suggest_understand_it, a_bad_pattern_is_refused_with_its_line;
 }
@@ -198,39 +197,21 @@ fn a_closed_directory_is_narrowed_too() {
     assert_eq!(access(&cgroups, "other.service", "open/public"), [true; 2]);
 }
 
-fn so_are_changes_in_it() {
+fn so_are_stat_access_and_listing() {
     let cgroups = Cgroups::new();
-    put("source/closed/own", 0o644, "data");
-    sh("mkdir -m 777 source/closed/shared source/public; chown 65534 source/closed/own
-        setfattr -n user.a -v 1 source/closed/own; chmod 700 source/closed");
+    put("source/closed/driver", 0o700, program());
+    chmod("source/closed", 0o700);
     let _mount = mount();
-    for script in [
-        "getfattr -n user.a mnt/closed/own",
-        "setfattr -n user.b -v 1 mnt/closed/own",
-        "chmod 600 mnt/closed/own",
-        "mkdir mnt/closed/shared/new",
-        "mv mnt/closed/shared/new mnt/public",
-        "ln mnt/closed/own mnt/public/link",
-    ] {
+    sh("touch bound; mount --bind mnt/closed/driver bound");
+    for script in
+        ["ls mnt/closed", "stat mnt/closed/driver", "cd mnt/closed", "test -x bound", "./bound"]
+    {
         let works = |unit| cgroups.shell(unit, NOBODY, script).output().unwrap().status.success();
-        assert_eq!(["other.service", "kcm.service"].map(works), [false, true], "{script}");
+        let units = ["kcm.service", "other.service", "kcm.service"];
+        assert_eq!(units.map(works), [true, false, true], "{script}");
     }
-}
-
-/// O_PATH sends no OPEN, so any process with the uid can get as far as the file.
-fn a_removed_grant_lets_nobody_in() {
-    let _cgroups = Cgroups::new();
-    put("source/closed/public", 0o644, "data");
-    sh("chmod 700 source/closed");
-    let _mount = mount();
-    let flags = rustix::fs::OFlags::PATH;
-    let held = as_user(NOBODY, || rustix::fs::open("mnt/closed/public", flags, 0.into())).unwrap();
-    put("policy.toml", 0o644, "");
-    execfs(&["reload"]).exits(0);
-    let mut cat = Command::new("cat");
-    as_user(NOBODY, || finish(cat.arg(format!("/proc/self/fd/{}", held.as_raw_fd()))))
-        .exits(1)
-        .says("Permission denied");
+    let mut describe = cgroups.shell("other.service", NOBODY, "stat -c %a bound mnt/closed");
+    assert_eq!(finish(&mut describe).stdout, "700\n700\n");
 }
 
 /// On a host with both, this hides the v1 hierarchies, which /proc/PID/cgroup still lists first.

@@ -1,11 +1,12 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, trace, host, log_reader, plugin, policy_file.
+//! locate, install, coverage, trace, host, log_reader, plugin, policy_file.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod cli;
+mod coverage;
 mod demo;
 mod doctor;
 #[cfg(test)]

@@ -17,9 +17,8 @@ use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount};
 pub fn from_directory(directory: Option<&View>, is_file: bool) -> ExecError {
     let installer =
         Credentials { capabilities: Capabilities::NONE, ..Credentials::plain(Uid::ROOT, Gid(0)) };
-    let may_create = |view: &View| {
-        verdict::check(&view.shown, &installer, Perms::WRITE | Perms::EXECUTE).allowed
-    };
+    let may_create =
+        |view: &View| verdict::check(&view.disk, &installer, Perms::WRITE | Perms::EXECUTE).allowed;
     match directory.filter(|it| it.disk.owner != Uid::ROOT && !may_create(it)) {
         Some(view) => ExecError::Missing { is_file, why: Absence::Unwritable(view.disk.clone()) },
         None if is_file => ExecError::MissingFile,

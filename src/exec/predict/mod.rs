@@ -54,7 +54,7 @@ pub fn missing(mount: &dyn SourceView, path: &Path, target: &Path) -> Prediction
     }
     let directory = path.parent().and_then(|parent| {
         let disk = file::open_path_beneath(mount.source(), parent).and_then(file::inode_perms);
-        Some(mount.policy().view(parent, disk.ok()?))
+        disk.ok().map(View::bare)
     });
     failed_at(path, missing::from_directory(directory.as_ref(), path == target))
 }

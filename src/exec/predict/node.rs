@@ -17,12 +17,12 @@ use nix::sys::statfs::{self, Statfs, fstatfs};
 
 use super::other_filesystem;
 use super::security::CheckedFile;
-use crate::exec::SourceView;
 use crate::exec::error::{ExecError, FailedPath, FilesystemRefusal, Place};
+use crate::exec::{ExecContext, SourceView};
 use crate::model::{Credentials, FileKind, InodePerms, Mode as FileMode, RawName, reason};
-use crate::policy::View;
+use crate::policy::{KnownViewer, Location, View};
 use crate::sys::file::{self, Stat};
-use crate::sys::mountinfo::Mount;
+use crate::sys::mountinfo::{self, Mount};
 use crate::sys::selinux::{self, Label};
 
 type Result<T> = std::result::Result<T, ExecError>;
@@ -239,16 +239,26 @@ impl PathNode<'_> {
         CheckedFile { fd: self.fd.as_fd(), path: &self.path, owner: self.stat.owner, mount_label }
     }
 
-    pub fn view(&self) -> Result<View> {
+    /// `table` is the caller's mount table, or nothing.
+    pub fn view(&self, context: &ExecContext, table: &[Mount]) -> Result<View> {
         let disk = file::inode_perms_with(&self.fd, &self.stat).map_err(inspection_failed)?;
         Ok(match &self.origin {
-            NodeOrigin::Source { served, path, .. } => served.policy().view(path, disk),
+            NodeOrigin::Source { served, path, .. } => {
+                let read =
+                    |path| file::inode_perms(file::open_path_beneath(served.source(), path)?);
+                let above = path.ancestors().skip(1).map(read).collect::<nix::Result<Vec<_>>>();
+                let mut at = Location::new(path.clone(), above.map_err(inspection_failed)?);
+                at.above.reverse();
+                let mut caller = KnownViewer::new(context.credentials, context.workload);
+                caller.mount_roots = mountinfo::roots_in_source(table, served.device());
+                served.policy().view(&caller, &at, disk)
+            }
             NodeOrigin::FuseServer(_) => {
                 let is_open = disk.kind == FileKind::Directory || disk.mode.has_execute_bit();
                 let mode = FileMode::new(if is_open { 0o555 } else { 0o444 });
-                View { shown: InodePerms { mode, acl: None, ..disk }, disk }
+                View { shown: InodePerms { mode, acl: None, ..disk }, ..View::bare(disk) }
             }
-            _ => View { shown: disk.clone(), disk },
+            _ => View::bare(disk),
         })
     }
 

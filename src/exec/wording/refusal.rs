@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use crate::exec::error::{Denial, FailedPath, FilesystemRefusal, Place, Refusal, WrongWorkload};
+use crate::exec::error::{Denial, FailedPath, FilesystemRefusal, Place, Refusal};
 use crate::model::{FileKind, RawName};
+use crate::policy::OtherWorkload;
 
 pub(super) fn refused(
     subject: &FailedPath,
@@ -11,9 +12,13 @@ pub(super) fn refused(
     verb: &str,
     so: &str,
 ) -> (String, String) {
-    let Refusal { caller, disk, wanted } = refusal;
+    let Refusal { caller, disk, wanted, is_behind_closed_directory } = refusal;
+    let behind = match is_behind_closed_directory {
+        true => ", which lies behind a directory that is closed to that user",
+        false => "",
+    };
     let detail = format!(
-        "Uid {caller} may not {verb} {} (mode {}{}, owner {}:{}){so}",
+        "Uid {caller} may not {verb} {} (mode {}{}, owner {}:{}){behind}{so}",
         subject.name(),
         disk.mode,
         if disk.acl.is_some() { " with an ACL" } else { "" },
@@ -21,7 +26,7 @@ pub(super) fn refused(
         disk.group,
     );
     let remedy = match subject.place {
-        _ if disk.owner == *caller => {
+        _ if disk.owner == *caller && !is_behind_closed_directory => {
             format!("Run {}; no grant applies to an owner", subject.command("chmod u+rx"))
         }
         _ if disk.kind == FileKind::Regular && disk.links > 1 => format!(
@@ -48,12 +53,8 @@ pub(super) fn refused(
     (detail, remedy)
 }
 
-pub(super) fn wrong_workload(name: &str, refusal: &WrongWorkload) -> (String, String) {
-    let WrongWorkload { caller, workload, unmatched_grant } = refusal;
-    let Some((grant, workloads)) = unmatched_grant else {
-        let detail = format!("{name} or its grant changed while uid {caller} was opening it");
-        return (detail, "Run `execfs why --pid` on it for the present state".into());
-    };
+pub(super) fn wrong_workload(name: &str, other: &OtherWorkload) -> (String, String) {
+    let OtherWorkload { grant, is_for: workloads, caller, caller_is_in: workload, .. } = other;
     let (place, remedy) = match (&workload.pod, &workload.pod_uid, &workload.unit) {
         (Some(pod), ..) => (format!("pod {pod}"), add_to_grant("pods", pod)),
         (None, _, Some(unit)) => (format!("unit {unit}"), add_to_grant("units", unit)),

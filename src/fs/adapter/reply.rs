@@ -8,7 +8,7 @@ use fuser::{
 use nix::sys::statvfs::Statvfs;
 
 use crate::fs::ops::{NodeEntry, OpenedFile};
-use crate::fs::tree::NodeAttrs;
+use crate::fs::view::ReportedAttrs;
 use crate::model::{Device, FileKind};
 
 pub trait FuserReply {
@@ -38,7 +38,7 @@ replies! {
     ReplyData: |reply, data: Vec<u8>| reply.data(&data);
     ReplyWrite: |reply, length: usize| reply.written(length as u32);
     ReplyLseek: |reply, position: i64| reply.offset(position);
-    ReplyAttr: |reply, node: NodeAttrs| reply.attr(&node.cache_for, &attributes(&node));
+    ReplyAttr: |reply, node: ReportedAttrs| reply.attr(&node.cache_for, &attributes(&node));
     ReplyEntry: |reply, entry: NodeEntry| found(reply, &entry);
     ReplyOpen: |reply, file: OpenedFile| opened(reply, &file);
     ReplyCreate: |reply, (entry, file): (NodeEntry, OpenedFile)| created(reply, &entry, &file);
@@ -66,7 +66,8 @@ fn opened(reply: ReplyOpen, file: &OpenedFile) {
 }
 
 fn created(reply: ReplyCreate, entry: &NodeEntry, file: &OpenedFile) {
-    let ttl = &entry.cache_name_for;
+    // This reply has one timeout, for the name and the attributes.
+    let ttl = &entry.cache_name_for.min(entry.node.cache_for);
     let attrs = &attributes(&entry.node);
     let handle = FileHandle(file.handle.0);
     match file.backing {
@@ -110,7 +111,7 @@ fn xattr(reply: ReplyXattr, value: &[u8], size: u32) {
     if size == 0 { reply.size(value.len() as u32) } else { reply.data(value) }
 }
 
-fn attributes(node: &NodeAttrs) -> FileAttr {
+fn attributes(node: &ReportedAttrs) -> FileAttr {
     let stat = &node.stat;
     let Device { major, minor } = stat.rdev;
     FileAttr {
@@ -122,7 +123,7 @@ fn attributes(node: &NodeAttrs) -> FileAttr {
         ctime: stat.changed,
         crtime: stat.changed,
         kind: file_type(stat.kind),
-        perm: node.view.shown.mode.bits() as u16,
+        perm: stat.mode.bits() as u16,
         nlink: stat.links,
         uid: stat.owner.0,
         gid: stat.group.0,

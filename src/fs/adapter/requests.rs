@@ -11,19 +11,16 @@ use fuser::{
     ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek,
     ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
-use nix::errno::Errno;
 use nix::sys::time::TimeSpec;
 use nix::unistd::UnlinkatFlags::{self, NoRemoveDir, RemoveDir};
 
-use super::call::FuseCall;
-use super::{init, reply};
+use super::{FuseCall, negotiate, reply};
 use crate::fs::Filesystem;
 use crate::fs::handles::HandleId;
 use crate::fs::helper::NameEvent;
 use crate::fs::nodes::{Name, NodeId};
 use crate::fs::ops::{NewAttributes, NewEntry};
 use crate::model::Requester;
-use crate::sys::fuse::RESENT;
 
 /// Set in the flags of the OPEN that an execve makes.
 const FMODE_EXEC: i32 = 0x20;
@@ -72,7 +69,7 @@ fn timespec(time: Option<TimeOrNow>) -> TimeSpec {
 
 impl fuser::Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        init::negotiate(config).map(|features| self.fs.set_kernel_features(features))
+        negotiate(config).map(|features| self.fs.set_kernel_features(features))
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
@@ -82,7 +79,7 @@ impl fuser::Filesystem for Adapter {
     fn lookup(&self, req: &Request, dir: INodeNo, leaf: &OsStr, reply: ReplyEntry) {
         let call = self.begin("LOOKUP", req, dir, Some(leaf));
         if let Some(event) = NameEvent::raised_by(call.who) {
-            return call.reply(reply, self.fs.lookup_before(event, &name(dir, leaf)));
+            return call.reply(reply, self.fs.lookup_before(call.who, event, &name(dir, leaf)));
         }
         self.fs.audited_lookup(call.who, &name(dir, leaf), move |result| call.reply(reply, result));
     }
@@ -90,7 +87,10 @@ impl fuser::Filesystem for Adapter {
     fn getattr(&self, req: &Request, ino: INodeNo, fh: Option<FileHandle>, reply: ReplyAttr) {
         let call = self.begin("GETATTR", req, ino, None);
         match fh {
-            Some(_) => call.reply(reply, self.fs.tree.attrs(call.node)),
+            _ if call.node == NodeId::SELF_CHECK => {
+                call.reply(reply, self.fs.self_check_getattr(call.who))
+            }
+            Some(_) => call.reply(reply, self.fs.attrs_for_io(call.node)),
             None => self
                 .fs
                 .audited_getattr(call.who, call.node, move |result| call.reply(reply, result)),
@@ -156,7 +156,7 @@ impl fuser::Filesystem for Adapter {
     ) {
         let call = self.begin("MKDIR", req, dir, Some(leaf));
         if NameEvent::raised_by(call.who).is_some() {
-            return call.reply(reply, self.fs.lookup(&name(dir, leaf)));
+            return call.reply(reply, self.fs.lookup(call.who, &name(dir, leaf)));
         }
         let new = NewEntry::Directory { mode, umask };
         call.reply(reply, self.fs.make(call.who, &name(dir, leaf), new));
@@ -202,10 +202,6 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let call = self.begin("RENAME", req, dir, Some(leaf));
-        // A daemon that crashed may have done the exchange, and a second one would reverse it.
-        if req.request_id().0 & RESENT != 0 && flags.contains(RenameFlags::RENAME_EXCHANGE) {
-            return call.reply(reply, Err(Errno::EIO));
-        }
         let flags = nix::fcntl::RenameFlags::from_bits_retain(flags.bits());
         let to = name(new_dir, new_leaf);
         call.reply(reply, self.fs.rename(call.who, &name(dir, leaf), &to, flags));
@@ -286,7 +282,7 @@ impl fuser::Filesystem for Adapter {
     ) {
         let call = self.begin("WRITE", req, ino, None);
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
-        call.reply(reply, self.fs.write(HandleId(fh.0), offset, data, append));
+        call.reply(reply, self.fs.write(call.who, HandleId(fh.0), offset, data, append));
     }
 
     fn flush(&self, req: &Request, ino: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -401,6 +397,10 @@ impl fuser::Filesystem for Adapter {
 
     fn getxattr(&self, req: &Request, ino: INodeNo, key: &OsStr, size: u32, reply: ReplyXattr) {
         let call = self.begin("GETXATTR", req, ino, None);
+        if call.node == NodeId::SELF_CHECK {
+            let acl = self.fs.self_check_acl(call.who);
+            return call.reply(reply, acl.and_then(reply::fit_in(size)));
+        }
         self.fs.audited_getxattr(call.who, call.node, key, move |result| {
             call.reply(reply, result.and_then(reply::fit_in(size)))
         });

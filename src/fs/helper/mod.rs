@@ -5,37 +5,89 @@
 //! connection, which releases every caller.
 
 mod process;
-mod protocol;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 
+use super::nodes::NodeId;
+use crate::model::{Device, Gid, RawName, Requester, Uid};
 use crate::sys::fuse::Connection;
 use crate::sys::{send_json, threads};
 pub use process::run;
-pub use protocol::{HelperConfig, HelperRequest, NOTIFY_TIME, NameEvent};
 
-/// How long each step of [`Helper::end_name_events`] may take. Callers are served meanwhile.
-const END_TIMEOUT: Duration = Duration::from_millis(500);
+/// When root sets both times of a directory to this, after the epoch, the kernel raises an inotify
+/// event, and the daemon changes nothing on disk.
+pub const NOTIFY_TIME: Duration = Duration::new(1, 657_865_663);
+
+/// An inotify event for a name that has changed in the source. The helper raises it with mkdir(2),
+/// unlink(2) or rmdir(2), as root with the event's own fsgid, and the daemon changes nothing on disk.
+///
+/// The next daemon may get such a request from this one's helper, so the ids must never change.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum NameEvent {
+    FileRemoved = 0xffff_e7f1,
+    DirectoryRemoved = 0xffff_e7f2,
+    DirectoryCreated = 0xffff_e7f3,
+}
+
+impl NameEvent {
+    pub fn gid(self) -> Gid {
+        Gid(self as u32)
+    }
+
+    pub fn raised_by(who: Requester) -> Option<Self> {
+        [Self::FileRemoved, Self::DirectoryRemoved, Self::DirectoryCreated]
+            .into_iter()
+            .find(|event| (who.uid, who.gid) == (Uid::ROOT, event.gid()))
+    }
+}
+
+/// The first line of JSON that the daemon writes to the helper. Each later line is a request.
+///
+/// Both ends are the same version: the helper is started from /proc/self/exe, which is the daemon's
+/// own binary even after an upgrade has replaced the file.
+#[derive(Serialize, Deserialize)]
+pub struct HelperConfig {
+    pub device: Device,
+    pub mountpoint: PathBuf,
+    /// The socket on which a daemon of this mount listens, as long as there is one.
+    pub control: PathBuf,
+    /// How often to send a statfs through the mount, for the watchdog.
+    pub probe_every: Option<Duration>,
+}
+
+/// In the order in which they are run: an event must not lead a consumer to a stale name.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum HelperRequest {
+    InvalidateContents(NodeId),
+    /// Unlike an invalidation of the name, this leaves in place whatever is mounted on it.
+    LookUpAgain(RawName),
+    NotifyRemoved {
+        path: RawName,
+        is_directory: bool,
+    },
+    NotifyDirChanged {
+        directory: RawName,
+    },
+}
 
 /// The daemon's queue of requests for the helper.
 #[derive(Default)]
 pub struct Helper {
     queue: Mutex<BTreeSet<HelperRequest>>,
     not_empty: Condvar,
-    /// The other end of the helper's standard input.
-    socket: Mutex<Option<Arc<UnixStream>>>,
-    /// Held while events are queued, and for good once they have ended.
-    queuing_events: Mutex<()>,
 }
 
 impl Helper {
@@ -59,24 +111,8 @@ impl Helper {
         self.not_empty.notify_one();
     }
 
-    /// Runs what may queue events, unless the daemon is handing over.
-    pub fn unless_ended<T>(&self, queue_events: impl FnOnce() -> T) -> Option<T> {
-        self.queuing_events.try_lock().map(|_guard| queue_events())
-    }
-
-    /// Waits for the queued [`NameEvent`]s, and lets no other begin. After a downgrade, the next
-    /// daemon would take such a call for a real one, and could delete a driver.
-    pub fn end_name_events(&self) {
-        std::mem::forget(self.queuing_events.try_lock_for(END_TIMEOUT));
-        self.send(HelperRequest::EndNameEvents);
-        let Some(socket) = self.socket.lock().clone() else { return };
-        _ = socket.set_read_timeout(Some(END_TIMEOUT)).and_then(|()| (&*socket).read(&mut [0]));
-    }
-
     fn run_child(&self, config: &HelperConfig, connection: &Connection) -> io::Result<Infallible> {
         let (socket, stdin) = UnixStream::pair()?;
-        let socket = Arc::new(socket);
-        *self.socket.lock() = Some(Arc::clone(&socket));
         let mut child = Command::new("/proc/self/exe")
             .arg0("execfs")
             .arg("courier")

@@ -7,11 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{self, SigSet, Signal};
-use nix::unistd::{Pid, getppid};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
-use super::protocol::{HelperConfig, HelperRequest, NOTIFY_TIME, NameEvent};
-use crate::model::RawName;
+use super::{HelperConfig, HelperRequest, NOTIFY_TIME, NameEvent};
+use crate::model::{Gid, RawName};
 use crate::sys::fuse::Connection;
 use crate::sys::mount_client::{MountClient, MountRequest, NameCall};
 use crate::sys::{mount, systemd, threads};
@@ -25,16 +24,9 @@ const DAEMON_ENDED: Signal = Signal::SIGUSR1;
 /// may be the last user of a lazily unmounted mount, which could not be taken over without it.
 static IN_PROGRESS: RwLock<()> = RwLock::new(());
 
-/// How long the events that are queued at a handover may still be begun.
-const LAST_EVENTS_TIMEOUT: Duration = Duration::from_millis(200);
-
-/// No [`NameEvent`] is begun after this time.
-static NAME_EVENTS_END: Mutex<Option<Instant>> = Mutex::new(None);
-
 pub fn run() -> io::Result<()> {
     SigSet::from(DAEMON_ENDED).thread_block()?;
     nix::sys::prctl::set_pdeathsig(DAEMON_ENDED)?;
-    let daemon = getppid();
     let Some(first_line) = io::stdin().lines().next() else { return Ok(()) };
     let config: HelperConfig = serde_json::from_str(&first_line?)?;
     let connection = Arc::new(Connection::new(io::stdout().as_fd().try_clone_to_owned()?));
@@ -43,7 +35,7 @@ pub fn run() -> io::Result<()> {
     let (notifying, all_notified) = mpsc::channel::<()>();
     let client = MountClient::spawn(config.mountpoint.clone(), config.device)?;
     threads::spawn("notify", move || {
-        notifications.iter().for_each(|request| raise_event(&client, request, daemon));
+        notifications.iter().for_each(|request| call_mount(&client, request));
         drop(notifying);
     })?;
     let shared = Arc::clone(&connection);
@@ -85,46 +77,32 @@ fn serve_requests(connection: &Connection, notify: &mpsc::Sender<HelperRequest>)
     for request in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
         let _in_progress = IN_PROGRESS.read();
         match request {
-            HelperRequest::InvalidateName { parent, leaf } => {
-                _ = connection.invalidate_name(parent.0, leaf.as_path().as_os_str())
-            }
             HelperRequest::InvalidateContents(node) => _ = connection.invalidate_contents(node.0),
-            HelperRequest::EndNameEvents => {
-                *NAME_EVENTS_END.lock() = Some(Instant::now() + LAST_EVENTS_TIMEOUT);
-                _ = notify.send(request);
-            }
             request => _ = notify.send(request),
         }
     }
 }
 
-fn raise_event(client: &MountClient, request: HelperRequest, daemon: Pid) {
-    let raise = |call, event: NameEvent, path: &RawName| {
-        let path = path.as_path().to_owned();
-        // After a downgrade, the next daemon would take the call for a real one.
-        let has_ended = NAME_EVENTS_END.lock().is_some_and(|end| end <= Instant::now());
-        !has_ended
-            && getppid() == daemon
-            && client.send(MountRequest::Name { call, path, gid: event.gid() }).is_ok()
+fn call_mount(client: &MountClient, request: HelperRequest) {
+    let call = |call, gid, path: &RawName| {
+        client.send(MountRequest::Name { call, path: path.as_path().to_owned(), gid }).is_ok()
     };
-    match request {
+    let raise = |name_call, event: NameEvent, path| call(name_call, event.gid(), path);
+    match &request {
+        HelperRequest::LookUpAgain(path) => _ = call(NameCall::LookUp, Gid(0), path),
         HelperRequest::NotifyRemoved { path, is_directory: false } => {
-            raise(NameCall::Unlink, NameEvent::FileRemoved, &path);
+            raise(NameCall::Unlink, NameEvent::FileRemoved, path);
         }
         HelperRequest::NotifyRemoved { path, is_directory: true } => {
-            raise(NameCall::Rmdir, NameEvent::DirectoryRemoved, &path);
+            raise(NameCall::Rmdir, NameEvent::DirectoryRemoved, path);
         }
         // Kubernetes watches a directory, and so sees a removal in it, only after IN_CREATE.
         HelperRequest::NotifyDirChanged { directory } => {
-            if !raise(NameCall::Mkdir, NameEvent::DirectoryCreated, &directory) {
+            if !raise(NameCall::Mkdir, NameEvent::DirectoryCreated, directory) {
                 let directory = directory.as_path().to_owned();
                 _ = client.send(MountRequest::SetTimes { directory, time: NOTIFY_TIME.into() });
             }
         }
-        HelperRequest::EndNameEvents => {
-            *NAME_EVENTS_END.lock() = Some(Instant::now());
-            _ = nix::unistd::write(io::stdin(), b"\n");
-        }
-        HelperRequest::InvalidateName { .. } | HelperRequest::InvalidateContents(_) => {}
+        HelperRequest::InvalidateContents(_) => {}
     }
 }

@@ -48,7 +48,8 @@ fn handle_journal() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("handles");
         std::fs::write(&path, input).unwrap();
-        let resume = || Handles::open(&path, true).map(|it| (it, path.metadata().unwrap().len()));
+        let resume =
+            || Handles::open(&path, true).map(|handles| (handles, path.metadata().unwrap().len()));
         let Ok((_, length)) = resume() else { return };
         let (handles, again) = resume().unwrap();
         assert_eq!(again, length);

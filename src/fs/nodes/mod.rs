@@ -8,7 +8,6 @@
 mod fuzz;
 mod names;
 mod table;
-mod watches;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -21,16 +20,13 @@ use std::sync::{Arc, Weak};
 use lru::LruCache;
 use nix::Result;
 use nix::errno::Errno;
-use nix::sys::inotify::WatchDescriptor;
 use parking_lot::Mutex;
 
 use super::state_log::{self, StateLog};
-use crate::model::FileKind;
+use crate::model::{FileKind, Gid, InodePerms, Mode, Uid};
 use crate::sys::file::{self, Stat};
-use crate::sys::inotify::Inotify;
 pub use table::{Inode, Name, NodeId, NodeLocation};
 use table::{NodeInfo, NodeRecord, NodeTable};
-use watches::Watches;
 
 const RECENT: NonZeroUsize = NonZeroUsize::new(192).unwrap();
 const PROGRAMS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
@@ -56,30 +52,17 @@ pub struct Nodes {
 struct NodeState {
     table: NodeTable,
     state_log: StateLog<NodeRecord>,
-    watches: Watches,
     recent: LruCache<NodeId, NodeFd>,
     /// Descriptors that have left `recent`, but that an open file keeps.
     pinned: HashMap<NodeId, Weak<OwnedFd>>,
     /// Files that were run lately, open for reading: this avoids an open(2) for each exec.
     programs: LruCache<NodeId, Arc<File>>,
-    /// Names that a request is changing, on disk first and then here.
-    pending: Vec<Name>,
-    /// Counts those changes. Comparing names is not enough, because two changes can cancel out.
-    changes_begun: u64,
 }
 
 impl NodeState {
     fn save(&mut self, id: NodeId) {
         if let Some(record) = self.table.record(id) {
             self.state_log.append(&record, self.table.len(), || self.table.records());
-        }
-    }
-
-    fn watch(&mut self, id: NodeId, fd: &NodeFd) {
-        match self.table.get(id).map(|node| node.inode.is_directory) {
-            Some(true) => self.watches.add_directory(id, fd),
-            Some(false) => self.watches.add_file(id, fd),
-            None => {}
         }
     }
 
@@ -103,7 +86,7 @@ impl NodeState {
     fn identify(&mut self, inode: &Inode, name: &Name) -> Option<NodeId> {
         let id = self.table.by_inode_number(inode)?;
         // A descriptor keeps the number from being used again. And on overlayfs the birth time of
-        // a directory changes with the first write below it, which must not end the watches on it.
+        // a directory changes with the first write below it, which must not end a consumer's watch.
         let is_certain =
             self.held(id).is_some() || (inode.is_directory && self.table.at(name) == Some(id));
         let node = self.table.get_mut(id)?;
@@ -117,30 +100,21 @@ impl NodeState {
 impl Nodes {
     pub fn open(state_log: &Path, resume: bool, source: OwnedFd) -> io::Result<Self> {
         let mut table = NodeTable::default();
-        let root = NodeInfo {
-            inode: (&file::stat(&source)?).into(),
-            last_name: Name::new(NodeId::FUSE_ROOT, ""),
-            lookups: 1,
-            has_shown_acl: false,
-        };
+        let root =
+            NodeInfo::new((&file::stat(&source)?).into(), Name::new(NodeId::FUSE_ROOT, ""), 1);
         table.insert(NodeId::SOURCE_ROOT, root, false);
         if resume {
             for record in state_log::decode(&std::fs::read(state_log)?) {
                 table.replay(record?);
             }
         }
-        let mut watches = Watches::new();
-        watches.add_directory(NodeId::SOURCE_ROOT, &source);
         let state_log = StateLog::create(state_log, || table.records());
         let state = NodeState {
             table,
             state_log,
-            watches,
             recent: LruCache::new(file::scale_to_fd_limit(RECENT)),
             pinned: HashMap::new(),
             programs: LruCache::new(file::scale_to_fd_limit(PROGRAMS)),
-            pending: Vec::new(),
-            changes_begun: 0,
         };
         Ok(Self { source: Arc::new(source), state: Mutex::new(state) })
     }
@@ -220,7 +194,6 @@ impl Nodes {
         state.save(id);
         if is_gone {
             state.table.remove(id);
-            state.watches.remove(id);
             state.pinned.remove(&id);
             let _closed = (state.recent.pop(&id), state.programs.pop(&id));
             drop(state);
@@ -231,23 +204,14 @@ impl Nodes {
         self.state.lock().table.at(name)
     }
 
-    /// The node of the file at `name` in `parent`, if that has several hard links.
-    pub fn with_other_names(&self, parent: &NodeFd, name: &Name) -> Option<NodeId> {
-        let stat = file::stat_cached(parent, &name.leaf).ok().filter(Stat::has_other_names)?;
-        self.state.lock().table.by_inode_number(&(&stat).into())
-    }
-
-    pub fn name_of(&self, id: NodeId) -> Option<Name> {
-        self.state.lock().table.name_of(id).cloned()
-    }
-
-    /// The name that `id` has lost, unless another node has it now. The kernel may still cache it.
-    pub fn stale_dentry_of(&self, id: NodeId) -> Option<Name> {
+    pub fn at_path(&self, path: &Path) -> Option<NodeId> {
         let table = &self.state.lock().table;
-        table
-            .get(id)
-            .map(|node| node.last_name.clone())
-            .filter(|name| id > NodeId::SOURCE_ROOT && table.at(name).is_none())
+        path.iter().try_fold(NodeId::SOURCE_ROOT, |parent, leaf| table.at(&Name::new(parent, leaf)))
+    }
+
+    /// The directory that `id` is in, or was last in.
+    pub fn parent(&self, id: NodeId) -> Option<NodeId> {
+        self.state.lock().table.ancestry(id).nth(1)
     }
 
     pub fn location(&self, id: NodeId) -> NodeLocation {
@@ -266,54 +230,45 @@ impl Nodes {
         self.state.lock().table.subtree(id)
     }
 
-    /// Whether `id` must be shown with an ACL, given whether it `has_one` now.
-    pub fn shows_acl(&self, id: NodeId, has_one: bool) -> bool {
+    /// Whether `id` must be shown with an ACL, given whether it `needs_one` now.
+    pub fn needs_acl(&self, id: NodeId, needs_one: bool) -> bool {
         let mut state = self.state.lock();
         let Some(node) = state.table.get_mut(id) else { return true };
-        let before = node.has_shown_acl;
-        if has_one && !before {
-            node.has_shown_acl = true;
+        let before = node.needs_acl;
+        if needs_one && !before {
+            node.needs_acl = true;
             state.save(id);
         }
-        before || has_one
+        before || needs_one
     }
 
-    /// Whether a change to `id` in the source would be noticed.
-    pub fn is_watched(&self, id: NodeId) -> bool {
-        let state = self.state.lock();
-        let has_watched_parent = id == NodeId::SOURCE_ROOT
-            || state.table.name_of(id).is_some_and(|name| state.watches.has(name.parent));
-        has_watched_parent
-            && state
-                .table
-                .get(id)
-                .is_some_and(|node| !node.inode.is_directory || state.watches.has(id))
+    /// Keeps a directory's permissions for [`Self::directories_to`]. Returns whether they are new.
+    pub fn remember_directory(&self, id: NodeId, perms: &InodePerms) -> bool {
+        // The link count changes with each new subdirectory, and decides nothing.
+        let perms = InodePerms { links: 1, ..perms.clone() };
+        let mut state = self.state.lock();
+        let Some(node) = state.table.get_mut(id) else { return false };
+        node.perms.replace(Box::new(perms.clone())).is_some_and(|before| *before != perms)
     }
 
-    pub fn all_are_watched(&self) -> bool {
-        self.state.lock().watches.are_complete()
-    }
-
-    /// Renews the watch on `id`. With no room for a file's, the file is not even opened.
-    pub fn watch(&self, id: NodeId) {
-        let is_directory = self.inode(id).is_some_and(|inode| inode.is_directory);
-        if (is_directory || self.state.lock().watches.has_room_for_files())
-            && let Ok(fd) = self.fd(id)
-        {
-            self.state.lock().watch(id, &fd);
-        }
-    }
-
-    pub fn unwatch(&self, id: NodeId) {
-        self.state.lock().watches.remove(id);
-    }
-
-    pub fn watched(&self, watch: WatchDescriptor) -> Option<NodeId> {
-        self.state.lock().watches.node(watch)
-    }
-
-    pub fn inotify(&self) -> Arc<Inotify> {
-        Arc::clone(&self.state.lock().watches.inotify)
+    /// The permissions of each directory from the source's root down to `id`, as they were last
+    /// reported. The kernel has let a caller through by those, so they need not be any newer.
+    pub fn directories_to(&self, id: NodeId) -> Vec<InodePerms> {
+        let remembered: Vec<_> = {
+            let table = &self.state.lock().table;
+            let perms = |id| table.get(id)?.perms.as_deref().cloned();
+            table.ancestry(id).map(|id| (id, perms(id))).collect()
+        };
+        let read = |id| {
+            let perms = self.fd(id).and_then(file::inode_perms).ok()?;
+            self.remember_directory(id, &perms);
+            Some(perms)
+        };
+        let (kind, mode) = (FileKind::Directory, Mode::new(0));
+        let closed =
+            InodePerms { kind, mode, owner: Uid::ROOT, group: Gid(0), links: 1, acl: None };
+        let each = remembered.into_iter().rev();
+        each.map(|(id, perms)| perms.or_else(|| read(id)).unwrap_or(closed.clone())).collect()
     }
 
     /// The descriptors that the next daemon could not open by name.

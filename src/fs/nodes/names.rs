@@ -1,27 +1,14 @@
-//! Keeps the name of each node current: at a lookup, a rename, or a change in the source.
+//! Keeps the name of each node current: at a lookup, at a rename, and while it is held open.
+
+use std::time::Instant;
 
 use nix::Result;
 use nix::errno::Errno;
 use parking_lot::MutexGuard;
 
 use super::{Inode, Name, NodeFd, NodeId, NodeState, Nodes};
-use crate::model::FileKind;
+use crate::fs::CACHE_TIME;
 use crate::sys::file::{self, Stat};
-
-/// While this lives, the watcher does not take a change to these names for one made in the source.
-pub struct PendingChange<'a> {
-    nodes: &'a Nodes,
-    name: Name,
-}
-
-impl Drop for PendingChange<'_> {
-    fn drop(&mut self) {
-        let pending = &mut self.nodes.state.lock().pending;
-        if let Some(index) = pending.iter().position(|name| *name == self.name) {
-            pending.swap_remove(index);
-        }
-    }
-}
 
 /// The result of a lookup.
 pub struct LookupResult {
@@ -29,18 +16,7 @@ pub struct LookupResult {
     /// The node's name is the one that was looked up, and not another hard link or a newer name.
     pub has_this_name: bool,
     /// The node was known, but not by this name.
-    pub moved_from: Option<Name>,
-}
-
-/// What a name turned out to lead to.
-#[derive(Default)]
-pub struct Reconciled {
-    /// The node for that inode, if the kernel has one.
-    pub node: Option<NodeId>,
-    /// Names that the kernel may have cached, and that now mean another inode or none.
-    pub lost_names: Vec<Name>,
-    /// Nodes whose path has changed.
-    pub moved: Vec<NodeId>,
+    pub has_moved: bool,
 }
 
 /// Whether the table may record that `name` leads to `inode`, as a stat showed a moment ago.
@@ -105,30 +81,57 @@ impl Nodes {
         let current = state.table.name_of(id).cloned();
         let keeps_other_name =
             current.as_ref().is_some_and(|current| current != name) && stat.has_other_names();
-        let mut moved_from = None;
+        let mut has_moved = false;
         if is_there && keeps_other_name {
             state.table.at(name).inspect(|&other| state.table.remove_name(other));
         } else if is_there && current.as_ref() != Some(name) {
-            moved_from = state.table.get(id).map(|node| node.last_name.clone());
+            has_moved = true;
             state.relocate(id, name)?;
         }
+        let has_this_name = is_there && !keeps_other_name;
         if let Some(node) = state.table.get_mut(id) {
             node.lookups = node.lookups.saturating_add(1);
+            node.confirmed = has_this_name.then(Instant::now).or(node.confirmed);
         }
         state.save(id);
-        if !state.watches.has(id) {
-            state.watch(id, fd);
-        }
         let _evicted = state.hold(id, fd);
         drop(state);
-        Ok(LookupResult { id, has_this_name: is_there && !keeps_other_name, moved_from })
+        Ok(LookupResult { id, has_this_name, has_moved })
     }
 
-    pub fn begin_change(&self, name: &Name) -> PendingChange<'_> {
-        let mut state = self.state.lock();
-        state.pending.push(name.clone());
-        state.changes_begun += 1;
-        PendingChange { nodes: self, name: name.clone() }
+    /// Takes its name from `id`, or from a directory above it, that has been moved in the source.
+    ///
+    /// A caller that holds a descriptor, a working directory or a bind mount sends no LOOKUP, and
+    /// would otherwise keep the grant of the old path for ever.
+    pub fn confirm_names(&self, id: NodeId) {
+        // Longer than the kernel caches a name, so a caller that walks the path costs nothing here,
+        // and neither does a rename through the mount that is under way.
+        let is_due = |confirmed: Instant| confirmed.elapsed() > 2 * CACHE_TIME;
+        let due: Vec<_> = {
+            let table = &self.state.lock().table;
+            let with_name = |id| Some((id, table.get(id)?, table.name_of(id)?));
+            let named = table.ancestry(id).filter_map(with_name);
+            let due = named.filter(|(_, node, _)| node.confirmed.is_none_or(is_due));
+            due.map(|(id, node, name)| (id, node.inode, name.clone(), node.confirmed)).collect()
+        };
+        for (id, inode, name, confirmed) in due {
+            let found = self.fd(name.parent).and_then(|fd| file::stat_cached(fd, &name.leaf));
+            let is_there = match found {
+                Ok(stat) => inode.has_number_of(&(&stat).into()),
+                Err(Errno::ENOENT | Errno::ESTALE) => false,
+                Err(_) => continue,
+            };
+            let mut state = self.state.lock();
+            // A lookup that has come meanwhile knows better.
+            match state.table.get_mut(id).filter(|node| node.confirmed == confirmed) {
+                Some(node) if is_there => node.confirmed = Some(Instant::now()),
+                Some(node) if node.last_name == name => {
+                    state.table.remove_name(id);
+                    state.save(id);
+                }
+                _ => {}
+            }
+        }
     }
 
     /// `name` no longer leads to the node that had it.
@@ -140,11 +143,21 @@ impl Nodes {
         }
     }
 
-    /// Applies a rename, and returns every node whose path has changed.
-    pub fn renamed(&self, from: &Name, to: &Name, exchange: bool) -> Vec<NodeId> {
+    /// A lookup has found nothing at the name of `id`.
+    pub fn doubt_name(&self, id: NodeId) {
+        self.state.lock().table.get_mut(id).map(|node| node.confirmed.take());
+        self.confirm_names(id);
+    }
+
+    /// Applies a rename, and returns every node whose path has changed. The two nodes are those that
+    /// had the two names before it, since a lookup may have moved them in the meantime.
+    pub fn renamed(
+        &self,
+        (from, moved): (&Name, Option<NodeId>),
+        (to, other): (&Name, Option<NodeId>),
+        exchange: bool,
+    ) -> Vec<NodeId> {
         let mut state = self.state.lock();
-        let moved = state.table.at(from);
-        let other = state.table.at(to);
         other.inspect(|&other| state.table.remove_name(other));
         let moves = moved
             .map(|id| (id, to))
@@ -160,52 +173,10 @@ impl Nodes {
         other.inspect(|&other| state.save(other));
         changed
     }
-
-    /// Updates `name` from the source, where `stat_name` finds what it leads to. EAGAIN means that
-    /// a request changed a name meanwhile.
-    pub fn reconcile(
-        &self,
-        name: &Name,
-        stat_name: impl Fn() -> Result<Option<Stat>>,
-    ) -> Result<Reconciled> {
-        let mut state = self.state.lock();
-        let before = state.table.at(name);
-        let changes_begun = state.changes_begun;
-        if state.pending.contains(name) {
-            return Err(Errno::EAGAIN);
-        }
-        let stat = MutexGuard::unlocked(&mut state, &stat_name)?;
-        let is_there = stat.is_some_and(|stat| {
-            revalidate(&mut state, name, &(&stat).into(), || stat_name().ok()?)
-        });
-        if (state.table.at(name), state.changes_begun) != (before, changes_begun) {
-            return Err(Errno::EAGAIN);
-        }
-        let now = stat.and_then(|stat| state.identify(&(&stat).into(), name));
-        let mut outcome = Reconciled { node: now, ..Reconciled::default() };
-        if now == before {
-            return Ok(outcome);
-        }
-        if let Some(id) = before {
-            state.table.remove_name(id);
-            state.save(id);
-            outcome.lost_names.push(name.clone());
-            outcome.moved.extend(state.table.subtree(id));
-        }
-        let has_one_name =
-            stat.is_some_and(|stat| stat.links == 1 || stat.kind == FileKind::Directory);
-        if let Some(id) = now.filter(|_| is_there && has_one_name) {
-            outcome.lost_names.extend(state.table.name_of(id).cloned());
-            _ = state.relocate(id, name);
-            outcome.moved.extend(state.table.subtree(id));
-        }
-        Ok(outcome)
-    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
     use std::fs;
     use std::sync::Arc;
 
@@ -246,22 +217,6 @@ mod tests {
     }
 
     #[test]
-    fn a_name_that_went_and_came_back_during_a_stat_is_kept() {
-        let source = TestSource::new();
-        let (nodes, [here, there]) = (&source.nodes, ["driver", "other"].map(name));
-        let id = source.begin_lookup("driver")().id;
-        let stat_name = || {
-            for (from, to) in [(&here, &there), (&there, &here)] {
-                let _pending = (nodes.begin_change(from), nodes.begin_change(to));
-                nodes.renamed(from, to, false);
-            }
-            Ok(None)
-        };
-        assert_eq!(nodes.reconcile(&here, stat_name).err(), Some(Errno::EAGAIN));
-        assert_eq!(nodes.at(&here), Some(id));
-    }
-
-    #[test]
     fn a_lookup_that_lost_a_race_leaves_the_new_driver_its_name() {
         for (leaf, was_known) in
             [("draft", false), ("draft", true), ("driver", false), ("driver", true)]
@@ -273,7 +228,7 @@ mod tests {
             let finish = source.begin_lookup(leaf);
             let driver = source.install();
             assert!(!finish().has_this_name, "{leaf} {was_known}");
-            assert_eq!(source.nodes.name_of(driver), Some(name("driver")), "{leaf} {was_known}");
+            assert_eq!(source.nodes.at(&name("driver")), Some(driver), "{leaf} {was_known}");
         }
     }
 
@@ -287,17 +242,5 @@ mod tests {
         fs::remove_file(source.dir.path().join("driver")).unwrap();
         let paths = [as_driver().id, as_draft().id].map(|id| source.nodes.location(id).path);
         assert_eq!(paths, ["driver", "draft"].map(std::path::PathBuf::from));
-    }
-
-    #[test]
-    fn a_watcher_that_lost_a_race_leaves_the_new_driver_its_name() {
-        let (source, driver) = (TestSource::new(), Cell::new(None));
-        let stat_name = || {
-            let stat = file::stat_cached(source.nodes.source(), "draft".as_ref()).ok();
-            driver.set(driver.get().or_else(|| Some(source.install())));
-            Ok(stat)
-        };
-        assert_eq!(source.nodes.reconcile(&name("draft"), stat_name).unwrap().lost_names, []);
-        assert_eq!(source.nodes.name_of(driver.get().unwrap()), Some(name("driver")));
     }
 }

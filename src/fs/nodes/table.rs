@@ -8,10 +8,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Device;
+use crate::model::{Device, InodePerms};
 
 /// What the kernel calls a node. Callers see it as the inode number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,6 +26,8 @@ impl NodeId {
     /// What the helper finds at a name that has been removed. The table never holds these.
     pub const REMOVED_FILE: Self = Self(u64::MAX - 1);
     pub const REMOVED_DIRECTORY: Self = Self(u64::MAX - 2);
+    /// See [`crate::fs::self_check`].
+    pub const SELF_CHECK: Self = Self(u64::MAX - 3);
     /// A node gets its real inode number if that is free, and one from here on if not.
     const FIRST_SYNTHETIC_ID: u64 = 1 << 62;
 }
@@ -63,9 +66,19 @@ pub struct NodeInfo {
     /// Kept when the name is lost: an exec that is under way needs the grant of a replaced driver.
     pub last_name: Name,
     pub lookups: u64,
-    /// Once a node has reported an ACL, it must always report one. The kernel fetches mode and ACL
-    /// separately, and could otherwise use the mask as the group's permissions.
-    pub has_shown_acl: bool,
+    /// Once the kernel has been given group bits that stand for an ACL, the node must always have
+    /// one. The kernel fetches mode and ACL separately, and would give those bits to the group.
+    pub needs_acl: bool,
+    /// When the name last led to the inode, as far as this daemon has seen.
+    pub confirmed: Option<Instant>,
+    /// Of a directory, when it was last reported.
+    pub perms: Option<Box<InodePerms>>,
+}
+
+impl NodeInfo {
+    pub fn new(inode: Inode, last_name: Name, lookups: u64) -> Self {
+        Self { inode, last_name, lookups, needs_acl: false, confirmed: None, perms: None }
+    }
 }
 
 /// Where a node is, relative to the mount.
@@ -84,7 +97,7 @@ pub struct NodeRecord {
     leaf: Vec<u8>,
     has_name: bool,
     lookups: u64,
-    has_shown_acl: bool,
+    needs_acl: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -173,8 +186,7 @@ impl NodeTable {
         let highest = self.nodes.keys().next_back().map_or(0, |last| last.0);
         let spare = highest.saturating_add(1).max(NodeId::FIRST_SYNTHETIC_ID);
         let id = if is_free { own } else { NodeId(spare) };
-        let node = NodeInfo { inode, last_name: name, lookups: 0, has_shown_acl: false };
-        self.insert(id, node, has_name);
+        self.insert(id, NodeInfo::new(inode, name, 0), has_name);
         id
     }
 
@@ -222,7 +234,7 @@ impl NodeTable {
     }
 
     pub fn record(&self, id: NodeId) -> Option<NodeRecord> {
-        let NodeInfo { inode, last_name, lookups, has_shown_acl } = self.get(id)?;
+        let NodeInfo { inode, last_name, lookups, needs_acl, .. } = self.get(id)?;
         Some(NodeRecord {
             id,
             inode: *inode,
@@ -230,7 +242,7 @@ impl NodeTable {
             leaf: last_name.leaf.as_bytes().to_vec(),
             has_name: self.name_of(id).is_some(),
             lookups: *lookups,
-            has_shown_acl: *has_shown_acl,
+            needs_acl: *needs_acl,
         })
     }
 
@@ -239,12 +251,16 @@ impl NodeTable {
     }
 
     pub fn replay(&mut self, record: NodeRecord) {
-        let NodeRecord { id, inode, parent, leaf, has_name, lookups, has_shown_acl } = record;
+        let NodeRecord { id, inode, parent, leaf, has_name, lookups, needs_acl } = record;
         if lookups == 0 {
             return self.remove(id);
         }
         let last_name = Name::new(parent, OsString::from_vec(leaf));
-        self.insert(id, NodeInfo { inode, last_name, lookups, has_shown_acl }, has_name);
+        self.insert(
+            id,
+            NodeInfo { needs_acl, ..NodeInfo::new(inode, last_name, lookups) },
+            has_name,
+        );
     }
 }
 

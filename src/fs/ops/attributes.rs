@@ -1,5 +1,7 @@
 //! Changing mode, owner, size and times.
 
+use std::time::Duration;
+
 use nix::Result;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::sys::stat::UtimensatFlags::FollowSymlink;
@@ -11,9 +13,10 @@ use super::labels::LabeledOperation;
 use super::open::reopen;
 use crate::fs::Filesystem;
 use crate::fs::helper::NOTIFY_TIME;
-use crate::fs::nodes::{NodeFd, NodeId};
-use crate::fs::tree::NodeAttrs;
+use crate::fs::nodes::NodeId;
+use crate::fs::view::{NodeAttrs, ReportedAttrs};
 use crate::model::{Mode, Requester, Uid};
+use crate::proc::{CallerProc, FileCall};
 use crate::sys::file;
 
 pub struct NewAttributes {
@@ -31,13 +34,14 @@ impl Filesystem {
         who: Requester,
         node: NodeId,
         new: &NewAttributes,
-    ) -> Result<NodeAttrs> {
+    ) -> Result<ReportedAttrs> {
         let fd = self.tree.nodes.fd(node)?;
-        let before = self.tree.attrs_of_fd(node, &fd)?;
+        let before = self.attrs_of_fd(node, &fd)?;
         if who.uid == Uid::ROOT && new.times == [NOTIFY_TIME.into(); 2] {
-            return Ok(before);
+            return Ok(before.for_kernel());
         }
-        let has_time = |it: &TimeSpec| ![TimeSpec::UTIME_OMIT, TimeSpec::UTIME_NOW].contains(it);
+        let has_time =
+            |time: &TimeSpec| ![TimeSpec::UTIME_OMIT, TimeSpec::UTIME_NOW].contains(time);
         if new.mode.is_some()
             || new.owner.is_some()
             || new.group.is_some()
@@ -49,10 +53,12 @@ impl Filesystem {
             self.check_labels(who, LabeledOperation::Write(node))?;
         }
         let link = file::magic_link(&fd);
-        self.change(who, &[&before.path], || {
+        let mode = new.mode.map(|mode| mode_to_store(who, &before, Mode::new(mode)));
+        self.change(who, &[node], &[&before.location.path], || {
             // The mode goes first. It may be clearing setuid on the way to a new owner or size.
-            if let Some(mode) = new.mode {
-                chmod(&fd, before.view.mode_to_store(Mode::new(mode)))?;
+            if let Some(mode) = mode {
+                let mode = nix::sys::stat::Mode::from_bits_truncate(mode.bits());
+                fchmodat(AT_FDCWD, &link, mode, FchmodatFlags::FollowSymlink)?;
             }
             if new.owner.is_some() || new.group.is_some() {
                 fchownat(&fd, "", new.owner, new.group, AtFlags::AT_EMPTY_PATH)?;
@@ -68,11 +74,18 @@ impl Filesystem {
             }
             Ok(())
         })?;
-        self.tree.attrs_of_fd(node, &fd)
+        Ok(self.attrs_of_fd(node, &fd)?.for_kernel())
     }
 }
 
-pub fn chmod(fd: &NodeFd, mode: Mode) -> Result<()> {
-    let mode = nix::sys::stat::Mode::from_bits_truncate(mode.bits());
-    fchmodat(AT_FDCWD, &file::magic_link(fd), mode, FchmodatFlags::FollowSymlink)
+/// At a chown, a write or a truncate, the kernel clears setuid and setgid by sending its own copy
+/// of the mode without them. That copy may have the ACL bit, which must not reach the disk.
+fn mode_to_store(who: Requester, node: &NodeAttrs, requested: Mode) -> Mode {
+    const SET_ID: u32 = 0o6000;
+    let (stored, copy) = (node.disk.mode.bits(), node.for_kernel().stat.mode.bits());
+    let cleared = stored & SET_ID & !requested.bits();
+    let may_be_copy = node.has_acl_bit() && cleared != 0 && requested.bits() == copy & !cleared;
+    let is_chmod =
+        || FileCall::of(&CallerProc::new(who), Duration::from_millis(100)) == FileCall::Chmod;
+    if may_be_copy && !is_chmod() { Mode::new(stored & !cleared) } else { requested }
 }

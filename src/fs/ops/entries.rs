@@ -15,8 +15,8 @@ use super::labels::LabeledOperation;
 use super::{NodeEntry, OpenedFile, open};
 use crate::fs::Filesystem;
 use crate::fs::handles::HandleId;
-use crate::fs::nodes::{Name, NodeId};
-use crate::model::{FileKind, Perms, Requester};
+use crate::fs::nodes::{Name, NodeFd, NodeId};
+use crate::model::{FileKind, Requester};
 use crate::sys::{creds, file};
 
 #[derive(Clone, Copy)]
@@ -35,6 +35,21 @@ pub enum NewEntry<'a> {
     Link(NodeId),
 }
 
+/// The number of the inode at `name` in `parent`, or 0 if there is none.
+fn inode_at(parent: &NodeFd, name: &Name) -> u64 {
+    file::stat_cached(parent, &name.leaf).map_or(0, |stat| stat.inode)
+}
+
+/// Opens the file that an earlier daemon has created for this request, unless it is another's.
+fn open_created(who: Requester, parent: &NodeFd, name: &Name, flags: i32) -> Result<OwnedFd> {
+    let fd = Arc::new(file::open_path_beneath(parent, &*name.leaf)?);
+    let stat = file::stat(&fd)?;
+    if (stat.kind, stat.owner, stat.size) != (FileKind::Regular, who.uid, 0) {
+        return Err(Errno::EEXIST);
+    }
+    open::reopen(&fd, flags).map(OwnedFd::from)
+}
+
 impl Filesystem {
     pub fn make(&self, who: Requester, name: &Name, new: NewEntry) -> Result<NodeEntry> {
         let parent = self.tree.nodes.directory(name.parent)?;
@@ -42,11 +57,10 @@ impl Filesystem {
         let path = self.path_to(name);
         let logged: &[&Path] =
             if matches!(new, NewEntry::Directory { .. }) { &[] } else { &[&path] };
-        match new {
-            NewEntry::Directory { .. } => self.check_workload_above(who, &path)?,
-            NewEntry::Link(node) => self.check_workload_on(who, node, Perms::NONE)?,
-            _ => {}
-        }
+        let changed = match new {
+            NewEntry::Link(node) => vec![name.parent, node],
+            _ => vec![name.parent],
+        };
         let create = |kind| LabeledOperation::Create(name, kind, None);
         let operation = match new {
             NewEntry::Directory { .. } => create(FileKind::Directory),
@@ -55,7 +69,9 @@ impl Filesystem {
             NewEntry::Link(node) => LabeledOperation::Link(node, name),
         };
         let new_label = self.check_labels(who, operation)?;
-        self.change(who, logged, || match new {
+        let is_done = self.begun_changes.is_done(who, inode_at(&parent, name));
+        self.change(who, &changed, logged, || match new {
+            _ if is_done => Ok(()),
             NewEntry::Directory { mode, umask } => {
                 creds::set_thread_umask(umask)?;
                 mkdirat(&parent, leaf, Mode::from_bits_truncate(mode))
@@ -69,14 +85,11 @@ impl Filesystem {
             NewEntry::Link(node) => {
                 let fd = self.tree.nodes.fd(node)?;
                 let target = file::magic_link(&fd);
-                linkat(AT_FDCWD, &target, &parent, leaf, AtFlags::AT_SYMLINK_FOLLOW)?;
-                // With a second name it loses its grant.
-                self.cache.invalidate([node]);
-                Ok(())
+                linkat(AT_FDCWD, &target, &parent, leaf, AtFlags::AT_SYMLINK_FOLLOW)
             }
         })?;
         drop(new_label);
-        self.register_node(&parent, name, file::open_path_beneath(&parent, leaf)?)
+        Ok(self.register_node(&parent, name, file::open_path_beneath(&parent, leaf)?)?.1)
     }
 
     /// Creates and opens a file. With `O_TMPFILE` in `flags` it gets no name.
@@ -100,7 +113,11 @@ impl Filesystem {
         };
         let new_label =
             self.check_labels(who, LabeledOperation::Create(name, FileKind::Regular, Some(flags)))?;
-        let created = self.change(who, &[&self.path_to(name)], || {
+        let is_done = self.begun_changes.is_done(who, inode_at(&parent, name));
+        let created = self.change(who, &[name.parent], &[&self.path_to(name)], || {
+            if is_done {
+                return open_created(who, &parent, name, flags);
+            }
             creds::set_thread_umask(umask)?;
             let flags = open::source_flags(flags) | how | OFlag::O_CLOEXEC;
             openat(&parent, leaf, flags, Mode::from_bits_truncate(mode))
@@ -111,26 +128,25 @@ impl Filesystem {
             errno => errno,
         })?);
 
-        let entry =
+        let (node, entry) =
             self.register_node(&parent, name, OwnedFd::from(file::reopen(&file, OFlag::O_PATH)?))?;
         if is_tmpfile {
             self.tree.nodes.remove_name(name);
         }
-        let id = entry.node.id;
+        let id = node.id;
         let fd = self.tree.nodes.fd(id).inspect_err(|_| self.tree.nodes.forget(id, 1))?;
-        let opened = self.add_handle(who, handle, flags, &entry.node, fd, &Arc::new(file));
+        let opened = self.add_handle(who, handle, flags, &node, fd, &Arc::new(file));
         Ok((entry, opened))
     }
 
     pub fn remove(&self, who: Requester, name: &Name, what: UnlinkatFlags) -> Result<()> {
         let parent = self.tree.nodes.directory(name.parent)?;
-        self.check_labels(who, LabeledOperation::Remove(name))?;
-        let _pending = self.tree.nodes.begin_change(name);
-        let linked = self.tree.nodes.with_other_names(&parent, name);
-        self.change(who, &[&self.path_to(name)], || unlinkat(&parent, &*name.leaf, what))?;
+        if !self.begun_changes.is_done(who, inode_at(&parent, name)) {
+            self.check_labels(who, LabeledOperation::Remove(name))?;
+            let unlink = || unlinkat(&parent, &*name.leaf, what);
+            self.change(who, &[name.parent], &[&self.path_to(name)], unlink)?;
+        }
         self.tree.nodes.remove_name(name);
-        // With one name left, it gains that name's grant.
-        self.cache.invalidate(linked);
         Ok(())
     }
 
@@ -138,14 +154,22 @@ impl Filesystem {
         let nodes = &self.tree.nodes;
         let from_dir = nodes.directory(from.parent)?;
         let to_dir = nodes.directory(to.parent)?;
-        self.check_labels(who, LabeledOperation::Rename(from, to, flags))?;
-        let _pending = (nodes.begin_change(from), nodes.begin_change(to));
-        let replaced = nodes.with_other_names(&to_dir, to);
-        self.change(who, &[&self.path_to(from), &self.path_to(to)], || {
-            renameat2(&from_dir, &*from.leaf, &to_dir, &*to.leaf, flags)
-        })?;
-        let moved = nodes.renamed(from, to, flags.contains(RenameFlags::RENAME_EXCHANGE));
-        self.cache.invalidate(replaced.into_iter().chain(moved));
+        let (moved, other) = (nodes.at(from), nodes.at(to));
+        let now = inode_at(&from_dir, from);
+        let moving = self.begun_changes.begin(who, now);
+        if moving == now {
+            self.check_labels(who, LabeledOperation::Rename(from, to, flags))?;
+            let paths: [&Path; 2] = [&self.path_to(from), &self.path_to(to)];
+            self.change(who, &[from.parent, to.parent], &paths, || {
+                renameat2(&from_dir, &*from.leaf, &to_dir, &*to.leaf, flags)
+            })?;
+        } else if moved.and_then(|id| nodes.inode(id)).is_none_or(|inode| inode.number != moving) {
+            // The daemon that crashed has updated the table too.
+            return Ok(());
+        }
+        // Another path has other grants.
+        let exchange = flags.contains(RenameFlags::RENAME_EXCHANGE);
+        self.invalidate(nodes.renamed((from, moved), (to, other), exchange));
         Ok(())
     }
 }

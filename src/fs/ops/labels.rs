@@ -164,11 +164,9 @@ impl LabelledCaller<'_> {
     ) -> Result {
         let tree = &*self.fs.tree;
         let fd = tree.nodes.fd(node)?;
-        // What has lost its name and still exists is somewhere that no grant is known to cover.
-        let is_current = tree.nodes.location(node).is_current;
-        let attrs = tree.attrs_of_fd(node, &fd)?;
+        let attrs = self.fs.attrs_of_fd(node, &fd)?;
         let has_grant = |grant: &Grant| {
-            (is_current || attrs.stat.links == 0)
+            !attrs.location.has_moved
                 && grant.names(&self.proc.credentials())
                 && grant.workloads.include(self.proc.workload())
         };

@@ -12,30 +12,48 @@ use nix::fcntl::OFlag;
 
 use super::labels::LabeledOperation;
 use crate::exec::SourceView;
-use crate::fs::Filesystem;
 use crate::fs::handles::HandleId;
-use crate::fs::nodes::{Inode, Name, NodeFd, NodeId};
-use crate::fs::tree::NodeAttrs;
+use crate::fs::nodes::{Name, NodeFd, NodeId};
+use crate::fs::view::{NodeAttrs, ReportedAttrs};
+use crate::fs::{CACHE_TIME, Filesystem, self_check};
 use crate::model::{FileKind, Requester};
+use crate::proc::CallerProc;
 use crate::sys::dirents::{self, Dirent};
 use crate::sys::file;
 
 /// The answer to a lookup, which the kernel counts until it forgets the node.
 pub struct NodeEntry {
-    pub node: NodeAttrs,
+    pub node: ReportedAttrs,
     pub cache_name_for: Duration,
     /// The kernel would end an exec here without asking us, so the name is never cached.
     pub is_unrunnable: bool,
 }
 
 impl Filesystem {
-    pub fn lookup(&self, name: &Name) -> Result<NodeEntry> {
+    pub fn lookup(&self, who: Requester, name: &Name) -> Result<NodeEntry> {
         if name.parent == NodeId::FUSE_ROOT {
-            let node = self.tree.attrs(NodeId::SOURCE_ROOT)?;
-            return Ok(NodeEntry { cache_name_for: node.cache_for, is_unrunnable: false, node });
+            let node = match *name.leaf == *self_check::FILE_NAME {
+                true => self.self_check_attrs(0, Duration::ZERO)?,
+                false => self.attrs(NodeId::SOURCE_ROOT)?.for_kernel(),
+            };
+            return Ok(NodeEntry { node, cache_name_for: CACHE_TIME, is_unrunnable: false });
         }
-        let parent = self.tree.nodes.directory(name.parent)?;
-        self.register_node(&parent, name, file::open_path_beneath(&parent, &*name.leaf)?)
+        let nodes = &self.tree.nodes;
+        let (parent, cached) = (nodes.directory(name.parent)?, nodes.at(name));
+        let fd = file::open_path_beneath(&parent, &*name.leaf)
+            .inspect_err(|_| cached.into_iter().for_each(|node| nodes.doubt_name(node)))?;
+        let (node, entry) = self.register_node(&parent, name, fd)?;
+        let path = self.path_to(name);
+        let is_own_name = path == node.location.path && !node.location.has_moved;
+        if !self.may_look_up(&CallerProc::new(who), name.parent, &path, &node, is_own_name) {
+            nodes.forget(node.id, 1);
+            // On any other error the kernel drops a name that it has cached, and with it detaches
+            // whatever is mounted there.
+            return Err(if cached.is_some() { Errno::ENOMEM } else { Errno::EACCES });
+        }
+        self.hard_links.note(who, &node, path);
+        self.drop_stale_pages(&node);
+        Ok(entry)
     }
 
     /// Makes a node of `fd`, which was found at `name` in `parent`.
@@ -44,40 +62,29 @@ impl Filesystem {
         parent: &NodeFd,
         name: &Name,
         fd: OwnedFd,
-    ) -> Result<NodeEntry> {
-        let (stat, fd) = (file::stat(&fd)?, Arc::new(fd));
-        let found = self.tree.nodes.found(parent, name, &fd, &stat)?;
-        if let Some(old) = found.moved_from {
-            self.cache.invalidate(self.tree.nodes.subtree(found.id));
-            if old != *name {
-                self.cache.invalidate_name(old);
-            }
+    ) -> Result<(NodeAttrs, NodeEntry)> {
+        let (nodes, stat, fd) = (&self.tree.nodes, file::stat(&fd)?, Arc::new(fd));
+        let found = nodes.found(parent, name, &fd, &stat)?;
+        if found.has_moved {
+            self.invalidate(nodes.subtree(found.id));
         }
-        // The inotify watch exists only from here on, so stat everything once more.
-        let node = self
-            .tree
-            .attrs_of_fd(found.id, &fd)
-            .inspect_err(|_| self.tree.nodes.forget(found.id, 1))?;
-        let still_there = file::stat_cached(parent, &name.leaf)
-            .is_ok_and(|now| Inode::from(&now) == Inode::from(&node.stat));
+        let node = self.attrs_of_fd(found.id, &fd).inspect_err(|_| nodes.forget(found.id, 1))?;
         let is_unrunnable = self.is_unrunnable(&node, &fd);
-        let cacheable = still_there && found.has_this_name && !is_unrunnable;
-        Ok(NodeEntry {
-            cache_name_for: if cacheable { node.cache_for } else { Duration::ZERO },
-            is_unrunnable,
-            node,
-        })
+        let is_cached = found.has_this_name && !is_unrunnable && !node.needs_each_lookup();
+        let cache_name_for = if is_cached { CACHE_TIME } else { Duration::ZERO };
+        let entry = NodeEntry { node: node.for_kernel(), cache_name_for, is_unrunnable };
+        Ok((node, entry))
     }
 
     fn is_unrunnable(&self, node: &NodeAttrs, fd: &NodeFd) -> bool {
         match node.stat.kind {
             FileKind::Symlink => false,
             // A file where the grants expect a directory: an exec through it gets ENOTDIR.
-            FileKind::Regular => self.tree.policy().expects_directory(&node.path),
+            FileKind::Regular => self.tree.policy().expects_directory(&node.location.path),
             // What a container runtime leaves when it binds a plugin that is not there.
             FileKind::Directory => {
                 let is_empty = || dirents::names(fd).is_ok_and(|mut names| names.next().is_none());
-                self.tree.policy().matches_path(&node.path) && is_empty()
+                self.tree.policy().matches_path(&node.location.path) && is_empty()
             }
             _ => true,
         }

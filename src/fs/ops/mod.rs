@@ -1,5 +1,5 @@
 //! The operations, one family to a file. The kernel has checked permissions before any is called,
-//! apart from those in `workload.rs` and `labels.rs`.
+//! apart from SELinux labels on the disk, and what lies behind a closed directory.
 
 mod attributes;
 mod contents;
@@ -7,10 +7,10 @@ mod entries;
 mod labels;
 mod lookup;
 mod open;
-mod workload;
 mod xattrs;
 
 pub use attributes::NewAttributes;
+pub use contents::CachedPages;
 pub use entries::NewEntry;
 pub use lookup::NodeEntry;
 pub use open::OpenedFile;
@@ -20,25 +20,27 @@ use std::path::Path;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::Filesystem;
+use super::{Filesystem, NodeId};
 use crate::model::Requester;
 use crate::proc::CallerProc;
 use crate::sys::creds::CredentialsGuard;
 
 impl Filesystem {
     /// Runs `change` with the credentials of `who`, whom the log will name as the writer of `paths`.
+    /// `nodes` are those that it changes, or whose entries it changes.
     fn change<T>(
         &self,
         who: Requester,
+        nodes: &[NodeId],
         paths: &[&Path],
         change: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        // Not MS_RDONLY: the helper could then raise no inotify event, and a remount would lift it.
+        // The mount is `ro` too, but any container's bind of it can be made writable again.
         if self.is_read_only {
             return Err(Errno::EROFS);
         }
-        paths.iter().try_for_each(|path| self.check_workload_above(who, path))?;
         let caller = CallerProc::new(who);
+        nodes.iter().try_for_each(|&node| self.check_changeable(&caller, &self.attrs(node)?))?;
         let as_caller = || {
             let _guard = CredentialsGuard::as_caller(&caller.credentials())?;
             change()

@@ -1,7 +1,6 @@
 //! Opening and closing, and the choice between passthrough and the page cache.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,13 +12,15 @@ use nix::sys::statfs::{FUSE_SUPER_MAGIC, Statfs, fstatfs};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 
 use super::labels::LabeledOperation;
+use crate::exec::access;
 use crate::exec::error::ExecError;
 use crate::exec::label::LabelError;
 use crate::fs::Filesystem;
 use crate::fs::handles::{HandleId, OpenInfo};
 use crate::fs::nodes::{NodeFd, NodeId};
-use crate::fs::tree::NodeAttrs;
+use crate::fs::view::NodeAttrs;
 use crate::model::{Capabilities, Credentials, FileKind, Gid, Perms, Requester, Uid};
+use crate::policy::View;
 use crate::proc::CallerProc;
 use crate::sys::creds::CredentialsGuard;
 use crate::sys::file::{self, Stat};
@@ -70,24 +71,20 @@ impl Filesystem {
         let fd = self.tree.nodes.fd(node)?;
         // An interpreter opens the script that has just been run.
         let kept = self.tree.nodes.program(node).filter(|_| source_flags(flags).is_empty());
-        let shown =
-            self.tree.attrs_of_fd(node, kept.as_ref().map_or(fd.as_fd(), |it| it.as_fd()))?;
-        if shown.stat.kind == FileKind::Regular {
-            // No grant allows writing, so for a write only the parent directories are checked.
-            let want =
-                if flags & libc::O_ACCMODE == libc::O_WRONLY { Perms::NONE } else { Perms::READ };
-            self.check_workload(&CallerProc::new(who), &shown, want).map_err(|_| Errno::EACCES)?;
+        let (attrs, caller) = (self.attrs(node)?, CallerProc::new(who));
+        if !self.may_open(&caller, &self.view(&caller, &attrs), &attrs, Perms::to_open(flags)) {
+            return Err(Errno::EACCES);
         }
         self.check_labels(who, LabeledOperation::Open(node, flags))?;
-        let file = match (kept, shown.stat.kind) {
+        let file = match (kept, attrs.stat.kind) {
             (Some(file), _) => file,
             (_, FileKind::Regular) if flags & libc::O_ACCMODE != libc::O_RDONLY => {
-                self.change(who, &[&shown.path], || reopen(&fd, flags))?.into()
+                self.change(who, &[], &[&attrs.location.path], || reopen(&fd, flags))?.into()
             }
             (_, FileKind::Regular | FileKind::Directory) => reopen(&fd, flags)?.into(),
             _ => return Err(Errno::ESTALE),
         };
-        Ok(self.add_handle(who, handle, flags, &shown, fd, &file))
+        Ok(self.add_handle(who, handle, flags, &attrs, fd, &file))
     }
 
     pub fn open_for_exec(
@@ -95,26 +92,28 @@ impl Filesystem {
         caller: &CallerProc,
         handle: HandleId,
         node: NodeId,
-    ) -> Result<(NodeAttrs, ExecOpen)> {
+    ) -> Result<(NodeAttrs, View, ExecOpen)> {
         let who = caller.who;
         let fd = self.tree.nodes.fd(node)?;
         let kept = self.tree.nodes.program(node);
-        let shown =
-            self.tree.attrs_of_fd(node, kept.as_ref().map_or(fd.as_fd(), |it| it.as_fd()))?;
-        if let Err(error) = self.check_workload(caller, &shown, Perms::EXECUTE) {
-            return Ok((shown, Err(error)));
+        let attrs = self.attrs(node)?;
+        let view = self.view(caller, &attrs);
+        if !self.may_open(caller, &view, &attrs, Perms::EXECUTE) {
+            let refusal = access::execute(&view, &caller.credentials(), &attrs.location.path);
+            let refusal = refusal.err().ok_or(Errno::EACCES)?;
+            return Ok((attrs, view, Err(refusal)));
         }
         match self.check_labels(who, LabeledOperation::Execute(node)) {
             Err(LabelError::Denied(denial)) => {
-                return Ok((shown, Err(ExecError::Denied { denial, fails_execve: true })));
+                return Ok((attrs, view, Err(ExecError::Denied { denial, fails_execve: true })));
             }
             result => result?,
         };
         let file = match kept {
             Some(file) if !self.follows_noexec.load(Ordering::Relaxed) => file,
-            None if shown.stat.kind != FileKind::Regular => return Err(Errno::ESTALE),
+            None if attrs.stat.kind != FileKind::Regular => return Err(Errno::ESTALE),
             _ if fstatvfs(&fd)?.flags().contains(FsFlags::ST_NOEXEC) => {
-                return Ok((shown, Err(ExecError::Noexec)));
+                return Ok((attrs, view, Err(ExecError::Noexec)));
             }
             Some(file) => file,
             None => self.tree.nodes.keep_program(node, reopen(&fd, libc::O_RDONLY)?),
@@ -122,10 +121,10 @@ impl Filesystem {
         // The kernel detects only writers that opened through the mount. The daemon's own write
         // descriptors are ignored here: the caller may have closed the file already.
         if !self.handles.is_writing(node) && file::has_writer(&file) == Some(true) {
-            return Ok((shown, Err(ExecError::Busy)));
+            return Ok((attrs, view, Err(ExecError::Busy)));
         }
-        let opened = self.add_handle(who, handle, libc::O_RDONLY, &shown, fd, &file);
-        Ok((shown, Ok((opened, file))))
+        let opened = self.add_handle(who, handle, libc::O_RDONLY, &attrs, fd, &file);
+        Ok((attrs, view, Ok((opened, file))))
     }
 
     pub(super) fn add_handle(
@@ -144,14 +143,19 @@ impl Filesystem {
                 .then(|| self.register_backing(file, &info, &node.stat))?
         };
         let backing = self.handles.insert(handle, info, fd, file, register);
-        let keep_cache = is_regular && backing.is_none() && self.cache.revalidate_contents(node);
+        let is_cached = is_regular && backing.is_none();
+        let keep_cache = is_cached && self.cached_pages.renew(node);
+        if is_cached && !keep_cache {
+            // The size that the kernel has may be as old as the pages.
+            self.invalidate([node.id]);
+        }
         OpenedFile { handle, no_flush: is_regular && !info.writes(), keep_cache, backing }
     }
 
     fn register_backing(&self, file: &File, info: &OpenInfo, stat: &Stat) -> Option<BackingId> {
         // The kernel opens a backing file again as the caller. Another FUSE server may refuse that,
         // and the caller would get EIO. Only a filesystem with no block device needs asking.
-        let is_fuse = |it: Statfs| it.filesystem_type() == FUSE_SUPER_MAGIC;
+        let is_fuse = |statfs: Statfs| statfs.filesystem_type() == FUSE_SUPER_MAGIC;
         if stat.device.major == 0 && fstatfs(file).is_ok_and(is_fuse) {
             self.passthrough.store(false, Ordering::Relaxed);
             return None;

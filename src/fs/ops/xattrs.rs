@@ -1,5 +1,4 @@
-//! Extended attributes. Grants are added to the access ACL when it is read, and must never be
-//! stored when it is written.
+//! Extended attributes. Only the access ACL can differ from the source's, and only when it is read.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,13 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use nix::Result;
 use nix::errno::Errno;
 
-use super::attributes;
 use super::labels::LabeledOperation;
-use crate::exec::SourceView;
 use crate::fs::Filesystem;
-use crate::fs::nodes::NodeId;
+use crate::fs::nodes::{NodeFd, NodeId};
 use crate::model::acl::ACCESS_XATTR;
-use crate::model::{Acl, Capabilities, Mode, Perms, Requester};
+use crate::model::{Capabilities, Requester};
 use crate::proc::CallerProc;
 use crate::sys::{selinux, xattr};
 
@@ -23,7 +20,7 @@ fn is_access_acl(name: &OsStr) -> bool {
 
 /// The kernel leaves the permission check for `system.*` to the filesystem, and the source would
 /// see only root. The same goes for a new SELinux label.
-fn check_changeable(name: &OsStr) -> Result<()> {
+fn check_settable(name: &OsStr) -> Result<()> {
     match name.as_bytes().strip_prefix(b"system.") {
         Some(rest) if !rest.starts_with(b"posix_acl_") => Err(Errno::EOPNOTSUPP),
         _ if name == selinux::XATTR && selinux::is_enabled() => Err(Errno::EOPNOTSUPP),
@@ -34,16 +31,12 @@ fn check_changeable(name: &OsStr) -> Result<()> {
 impl Filesystem {
     pub fn get_xattr(&self, who: Requester, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
         if is_access_acl(name) {
-            let acl = self.tree.attrs(node)?.view.shown.acl;
+            let acl = self.acl_for(&CallerProc::new(who), &self.attrs(node)?)?;
             return acl.map(|acl| acl.encode()).ok_or(Errno::ENODATA);
         }
         // The kernel reads this one for itself, at each exec and each write.
         if name != "security.capability" {
             self.check_labels(who, LabeledOperation::ReadXattrs(node))?;
-        }
-        // Only these need read permission.
-        if name.as_bytes().starts_with(b"user.") {
-            self.check_workload_on(who, node, Perms::READ)?;
         }
         xattr::get(self.tree.nodes.fd(node)?, name)
     }
@@ -57,11 +50,7 @@ impl Filesystem {
         let is_admin =
             || CallerProc::new(who).credentials().capabilities.contains(Capabilities::SYS_ADMIN);
         let visible = |name: &&[u8]| !name.starts_with(b"trusted.") || is_admin();
-        let mut names: Vec<_> = stored.split_inclusive(|&byte| byte == 0).filter(visible).collect();
-        let view = self.tree.attrs_of_fd(node, &fd)?.view;
-        if view.is_widened() && view.disk.acl.is_none() {
-            names.push(ACCESS_XATTR.to_bytes_with_nul());
-        }
+        let names: Vec<_> = stored.split_inclusive(|&byte| byte == 0).filter(visible).collect();
         Ok(names.concat())
     }
 
@@ -73,37 +62,32 @@ impl Filesystem {
         value: &[u8],
         flags: i32,
     ) -> Result<()> {
-        check_changeable(name)?;
-        self.check_workload_on(who, node, Perms::NONE)?;
-        self.check_labels(who, LabeledOperation::SetAttributes(node))?;
-        let fd = self.tree.nodes.fd(node)?;
-        let attrs = self.tree.attrs_of_fd(node, &fd)?;
-        if !is_access_acl(name) {
-            return self.change(who, &[], || xattr::set(&fd, name, value, flags));
-        }
-        let policy = self.tree.policy();
-        let acl = attrs
-            .view
-            .acl_to_store(Acl::decode(value).ok_or(Errno::EINVAL)?, |who| policy.names(who));
-        self.change(who, &[&attrs.path], || match xattr::set(&fd, name, &acl.encode(), flags) {
-            // On EOPNOTSUPP, `cp -p` would chmod to the reported mode, which includes grants.
-            Err(Errno::EOPNOTSUPP) if acl.mask.is_none() => {
-                let bits = acl.owner.bits() << 6 | acl.group.bits() << 3 | acl.other.bits();
-                attributes::chmod(&fd, Mode::new(attrs.stat.mode.bits() & !0o777 | bits))
-            }
-            result => result,
-        })?;
-        self.cache.invalidate([node]);
-        Ok(())
+        self.change_xattr(who, node, name, |fd| xattr::set(fd, name, value, flags))
     }
 
     pub fn remove_xattr(&self, who: Requester, node: NodeId, name: &OsStr) -> Result<()> {
-        check_changeable(name)?;
-        self.check_workload_on(who, node, Perms::NONE)?;
+        self.change_xattr(who, node, name, |fd| xattr::remove(fd, name))
+    }
+
+    fn change_xattr(
+        &self,
+        who: Requester,
+        node: NodeId,
+        name: &OsStr,
+        change: impl FnOnce(&NodeFd) -> Result<()>,
+    ) -> Result<()> {
+        check_settable(name)?;
         self.check_labels(who, LabeledOperation::SetAttributes(node))?;
         let fd = self.tree.nodes.fd(node)?;
-        self.change(who, &[], || xattr::remove(&fd, name))?;
-        self.cache.invalidate([node]);
+        if self.begun_changes.is_done(who, xattr::get(&fd, name).is_ok().into()) {
+            return Ok(());
+        }
+        if !is_access_acl(name) {
+            return self.change(who, &[node], &[], || change(&fd));
+        }
+        self.change(who, &[node], &[&self.tree.nodes.location(node).path], || change(&fd))?;
+        // Another caller's GETATTR that is under way must not bring back the old mode.
+        self.invalidate([node]);
         Ok(())
     }
 }

@@ -30,17 +30,25 @@ use crate::model::Device;
 
 const EMPTY: &CStr = c"";
 
-/// A private copy of the tree at `dir`, attached nowhere, for as long as the descriptor is open.
+/// A private copy of the mount at `dir`, attached nowhere, for as long as the descriptor is open.
 ///
-/// No later mount appears in it, ours included, and the kernel lets no `..` lead out of it.
+/// No other mount appears in it, ours included, and the kernel lets no `..` lead out of it.
+pub fn clone_mount(dir: impl AsFd) -> Result<OwnedFd> {
+    clone_with(dir, OpenTreeFlags::AT_EMPTY_PATH)
+}
+
+/// The same, with the mounts that are below `dir` now.
 pub fn clone_tree(dir: impl AsFd) -> Result<OwnedFd> {
-    let whole_tree = OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE;
+    clone_with(dir, OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)
+}
+
+fn clone_with(dir: impl AsFd, extent: OpenTreeFlags) -> Result<OwnedFd> {
     let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = open_tree(dir, EMPTY, clone | whole_tree).map_err(errno)?;
+    let tree = open_tree(dir, EMPTY, clone | extent).map_err(errno)?;
     let private =
         libc::mount_attr { attr_set: 0, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd: 0 };
     // Kernels before 5.12 lack this call, and propagate nothing into such a tree anyway.
-    _ = set_attributes(&tree, whole_tree, &private);
+    _ = set_attributes(&tree, extent, &private);
     Ok(tree)
 }
 
@@ -51,9 +59,17 @@ pub fn attach_tree(tree: impl AsFd, point: &Path) -> Result<()> {
 
 /// Sets or clears `noexec` on the top mount of such a copy (Linux 5.12).
 pub fn set_noexec(tree: impl AsFd, noexec: bool) -> Result<()> {
-    let attr_clr = libc::MOUNT_ATTR_NOEXEC;
+    set_flag(tree, libc::MOUNT_ATTR_NOEXEC, noexec)
+}
+
+/// Sets or clears `ro` on the mount whose root is `root`, and on no other bind (Linux 5.12).
+pub fn set_read_only(root: impl AsFd, read_only: bool) -> Result<()> {
+    set_flag(root, libc::MOUNT_ATTR_RDONLY, read_only)
+}
+
+fn set_flag(tree: impl AsFd, attr_clr: u64, is_set: bool) -> Result<()> {
     // The kernel clears first, and then sets.
-    let attr_set = if noexec { attr_clr } else { 0 };
+    let attr_set = if is_set { attr_clr } else { 0 };
     let change = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
     set_attributes(tree, OpenTreeFlags::AT_EMPTY_PATH, &change)
 }
@@ -89,8 +105,9 @@ pub fn mount_fuse(
     nix::mount::mount(Some(source), point, Some(EXECFS_TYPE), flags, Some(options.as_str()))
 }
 
-/// Binds `from`, which is on our own mount, at `to`. A child does it, and holds no descriptor: if
-/// the daemon is killed just then, the connection ends and nothing is left waiting.
+/// Binds `from` and the mounts below it at `to`, where either is on our own mount. A child does it,
+/// and holds no descriptor: if the daemon is killed just then, the connection ends and nothing is
+/// left waiting.
 pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
     let c_path = |path: &Path| CString::new(path.as_os_str().as_bytes()).map_err(|_| Errno::EINVAL);
     let (from, to) = (c_path(from)?, c_path(to)?);
@@ -98,7 +115,13 @@ pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
         // SAFETY: the strings end in a NUL, and no descriptor is used again before the exit.
         let failed = unsafe {
             libc::syscall(libc::SYS_close_range, 0, libc::c_uint::MAX, 0);
-            libc::mount(from.as_ptr(), to.as_ptr(), ptr::null(), libc::MS_BIND, ptr::null()) != 0
+            libc::mount(
+                from.as_ptr(),
+                to.as_ptr(),
+                ptr::null(),
+                libc::MS_BIND | libc::MS_REC,
+                ptr::null(),
+            ) != 0
         };
         if failed { Errno::last_raw() as isize } else { 0 }
     };
@@ -113,6 +136,12 @@ pub fn bind_own(from: &Path, to: &Path) -> Result<()> {
         WaitStatus::Exited(_, errno) => Err(Errno::from_raw(errno)),
         _ => Err(Errno::EINTR),
     }
+}
+
+/// Keeps what is mounted or unmounted at `point` and below it from reaching any other mount.
+pub fn make_private(point: &Path) -> Result<()> {
+    let none = None::<&str>;
+    nix::mount::mount(none, point, none, MsFlags::MS_PRIVATE | MsFlags::MS_REC, none)
 }
 
 /// Unmounts `point` lazily. Whoever is using the mount goes on using it.

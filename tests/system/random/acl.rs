@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -9,10 +10,16 @@ use fastrand::Rng;
 use rustix::fs::XattrFlags;
 use rustix::io::{Errno, Result};
 
-use super::{GIDS, UIDS, some};
+use super::{GIDS, UIDS, User, some};
 
 pub const ACCESS: &str = "system.posix_acl_access";
 pub const DEFAULT: &str = "system.posix_acl_default";
+
+/// Whether `user` is shown the ACL that the disk has. On the disk, an empty mask gives the named
+/// entries the `other` bits. Where a grant makes the kernel read such an ACL, it gets the mode's.
+pub fn is_shown(inode: &Metadata, user: &User) -> bool {
+    inode.mode() & 0o070 != 0 || inode.mode() & 0o007 == 0 || [0, inode.uid()].contains(&user.uid)
+}
 
 /// In the order that the kernel wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 
-use super::acl::Tag;
 use super::{GIDS, UIDS, User, path_of, pick, some};
+use crate::support::{NOBODY, scratch};
 
 pub const READ: u32 = 4;
 pub const WRITE: u32 = 2;
@@ -32,35 +32,34 @@ pub struct Policy(Vec<Grant>);
 impl Policy {
     /// Also writes it to `policy.toml`.
     pub fn random(random: &mut Rng) -> Self {
-        let grants: Vec<_> = (0..random.u8(1..=3)).map(|_| Grant::random(random)).collect();
+        Self::write((0..random.u8(1..=3)).map(|_| Grant::random(random)).collect())
+    }
+
+    /// Grants for nobody, and grants that name the random users but are for another unit.
+    pub fn for_others(random: &mut Rng) -> Self {
+        let mut grants: Vec<_> = (0..4).map(|_| Grant::random(random)).collect();
+        for grant in &mut grants[..2] {
+            (grant.unit, grant.users, grant.groups) = (None, vec![NOBODY], Vec::new());
+        }
+        grants[2..].iter_mut().for_each(|grant| grant.unit = Some(OTHER_UNIT));
+        Self::write(grants)
+    }
+
+    fn write(grants: Vec<Grant>) -> Self {
         fs::write("policy.toml", grants.iter().map(Grant::to_toml).collect::<String>()).unwrap();
         Self(grants)
     }
 
-    /// Without the grants for another unit.
-    pub fn in_own_unit(&self) -> Self {
-        Self(self.0.iter().filter(|grant| grant.unit != Some(OTHER_UNIT)).cloned().collect())
+    /// Root's capabilities leave a grant nothing to add.
+    pub fn applies_to(&self, user: &User) -> bool {
+        user.uid != 0 && self.0.iter().any(|grant| grant.applies_to(user))
     }
 
-    pub fn names(&self, user: &User) -> bool {
-        self.0.iter().flat_map(Grant::tags).any(|tag| user.answers_to(tag))
-    }
-
-    /// Who is granted what on `inode`, which is at `path`.
-    pub fn gives(&self, path: &Path, inode: &Metadata) -> Vec<(Tag, u32)> {
-        let each = self.0.iter().map(|grant| (grant, grant.gives(path, inode)));
-        let each = each.filter(|&(_, bits)| bits != 0);
-        each.flat_map(|(grant, bits)| grant.tags().map(move |tag| (tag, bits))).collect()
-    }
-}
-
-impl User {
-    pub fn answers_to(&self, tag: Tag) -> bool {
-        match tag {
-            Tag::User(uid) => uid == self.uid,
-            Tag::Group(gid) => gid == self.gid || self.groups.contains(&gid),
-            _ => false,
-        }
+    /// What `user` is granted on the inode at `path` in the source.
+    pub fn gives(&self, user: &User, path: &Path) -> u32 {
+        let inode = scratch("source").join(path).symlink_metadata().unwrap();
+        let own = self.0.iter().filter(|grant| grant.applies_to(user));
+        own.fold(0, |all, grant| all | grant.gives(path, &inode))
     }
 }
 
@@ -85,9 +84,10 @@ impl Grant {
         )
     }
 
-    fn tags(&self) -> impl Iterator<Item = Tag> {
-        let users = self.users.iter().copied().map(Tag::User);
-        users.chain(self.groups.iter().copied().map(Tag::Group))
+    fn applies_to(&self, user: &User) -> bool {
+        let is_member = |gid: &u32| *gid == user.gid || user.groups.contains(gid);
+        self.unit != Some(OTHER_UNIT)
+            && (self.users.contains(&user.uid) || self.groups.iter().any(is_member))
     }
 
     fn gives(&self, path: &Path, inode: &Metadata) -> u32 {
@@ -103,7 +103,8 @@ impl Grant {
         if inode.is_dir() {
             return if depths.any(|levels| levels > depth) { READ | EXECUTE } else { 0 };
         }
-        let is_covered = inode.is_file() && inode.nlink() == 1 && depths.any(|it| it == depth);
+        let is_covered =
+            inode.is_file() && inode.nlink() == 1 && depths.any(|levels| levels == depth);
         match self.access {
             "read" if is_covered => READ,
             "execute" if is_covered && inode.mode() & 0o111 != 0 => READ | EXECUTE,

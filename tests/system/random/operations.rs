@@ -1,4 +1,6 @@
 //! Random operations by several users: each ends on the mount as it does on a plain directory.
+//!
+//! Grants are in force, but for another user, who keeps using them, and for another unit.
 
 use std::fs::{self, File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,11 +10,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
-use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, XattrFlags};
+use rustix::fs::{Access, AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, XattrFlags};
 use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
 use rustix::io::{Errno, Result};
 
 use super::acl::{self, Acl};
+use super::grants::Policy;
 use super::{GIDS, NAMES, UIDS, User, mount, path_of, pick, walk};
 use crate::support::*;
 
@@ -74,8 +77,7 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
         fs::create_dir(root).unwrap();
         chmod(root, mode);
     }
-    // A grant would rightly show in the modes and the ACLs.
-    fs::write("policy.toml", "").unwrap();
+    story.push(format!("{:?}", Policy::for_others(random)));
     let users = UIDS.map(|uid| User::random(random, uid));
     story.push(format!("{users:?}, in a directory of mode {mode:o}"));
     let mount = mount(random, story);
@@ -85,6 +87,9 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
     for _ in 0..OPERATIONS {
         let user = random.choice(&users).unwrap();
         let (umask, operation) = (pick(random, &[0, 0, 0o022, 0o077]), Operation::random(random));
+        if let Operation::OnPath(path, _) = &operation {
+            _ = as_user(NOBODY, || rustix::fs::access(scratch("mnt").join(path), Access::READ_OK));
+        }
         let usual = rustix::process::umask(umask.into());
         let [got, due] = user.does(|| sides.each_mut().map(|side| side.apply(&operation)));
         rustix::process::umask(usual);
@@ -264,7 +269,8 @@ fn on_file(slot: &mut Option<File>, operation: &OnFile) -> Result<String> {
 
 fn list(directory: &Path) -> Result<String> {
     let entries = fs::read_dir(directory).map_err(errno)?.map(|entry| entry.unwrap());
-    let mut entries: Vec<_> = entries.map(|it| (it.file_name(), it.file_type().unwrap())).collect();
+    let mut entries: Vec<_> =
+        entries.map(|entry| (entry.file_name(), entry.file_type().unwrap())).collect();
     entries.sort_by(|(one, _), (other, _)| one.cmp(other));
     Ok(format!("{entries:?}"))
 }
@@ -272,7 +278,8 @@ fn list(directory: &Path) -> Result<String> {
 /// All that can be learnt of `path` and that two trees should have in common.
 fn describe(path: &Path) -> Result<String> {
     let inode = path.symlink_metadata().map_err(errno)?;
-    let contents = inode.is_file().then(|| fs::read(path).map(|it| digest(&it)).map_err(errno));
+    let contents =
+        inode.is_file().then(|| fs::read(path).map(|bytes| digest(&bytes)).map_err(errno));
     let mut names = [0; 256];
     let length = rustix::fs::llistxattr(path, &mut names)?;
     let xattr = |name| {
@@ -281,7 +288,9 @@ fn describe(path: &Path) -> Result<String> {
         format!("{name}={:?}", length.map(|length| digest(&value[..length])))
     };
     let names = str::from_utf8(&names[..length]).unwrap().split_terminator('\0');
-    let mut xattrs: Vec<_> = names.map(xattr).collect();
+    let user = User { uid: rustix::process::geteuid().as_raw(), gid: 0, groups: Vec::new() };
+    let is_compared = |name: &&str| *name != acl::ACCESS || acl::is_shown(&inode, &user);
+    let mut xattrs: Vec<_> = names.filter(is_compared).map(xattr).collect();
     xattrs.sort();
     Ok(format!("{} {contents:?} {:?} {xattrs:?}", attributes(&inode), path.read_link().ok()))
 }

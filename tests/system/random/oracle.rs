@@ -1,20 +1,25 @@
-//! A plain copy of the source that has the grants as real ACLs.
+//! A plain copy of the source that gives one user what the manual says the mount gives it.
 //!
-//! `setfacl -m` would not do: it widens the mask for everyone whom the ACL already names.
+//! What the disk gives that user is taken from the kernel.
 
-use std::collections::BTreeMap;
-use std::fs::{self, Metadata};
+use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode};
+use nix::fcntl::AtFlags;
+use nix::unistd::AccessFlags;
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 
-use super::acl::{ACCESS, Acl, Tag};
-use super::grants::{Policy, WRITE};
-use super::walk;
+use super::acl::{ACCESS, Acl};
+use super::grants::{EXECUTE, Policy, READ, WRITE};
+use super::{User, walk};
+use crate::support::chmod;
 
 /// Succeeds if, and only if, the caller can also read it.
 const SCRIPT: &str = "#!/bin/sh\n";
+/// Owns the copies whose `other` bits are for the user.
+const NO_USER: u32 = 9999;
 
 /// Makes a directory, a FIFO or a script.
 pub fn make(path: &Path, kind: FileType) {
@@ -25,8 +30,30 @@ pub fn make(path: &Path, kind: FileType) {
     }
 }
 
-pub fn build(source: &Path, copy: &Path, policy: &Policy) {
+pub fn hold(path: &Path) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Whether this thread gets all of `bits` on an inode, wherever that is.
+fn may(inode: &OwnedFd, bits: u32) -> bool {
+    let want = AccessFlags::from_bits_retain(bits as i32);
+    nix::unistd::faccessat(inode, "", want, AtFlags::AT_EMPTY_PATH).is_ok()
+}
+
+/// What this thread may do with an inode.
+pub fn bits(inode: &OwnedFd) -> u32 {
+    [READ, WRITE, EXECUTE].into_iter().filter(|&bit| may(inode, bit)).sum()
+}
+
+/// Returns the covered paths that `user` owns behind a closed directory. The kernel answers
+/// access(2) for those by the owner's bits, and only an open is refused.
+pub fn build(source: &Path, copy: &Path, policy: &Policy, user: &User) -> Vec<PathBuf> {
     _ = fs::remove_dir_all(copy);
+    let disk_gives = |path: &Path, bits| {
+        let inode = hold(&source.join(path)).unwrap();
+        user.does(|| may(&inode, bits))
+    };
+    let mut owned = Vec::new();
     for path in walk(source) {
         let (from, to) = (source.join(&path), copy.join(&path));
         let inode = from.symlink_metadata().unwrap();
@@ -35,46 +62,29 @@ pub fn build(source: &Path, copy: &Path, policy: &Policy) {
             continue;
         }
         make(&to, FileType::from_raw_mode(inode.mode()));
-        lchown(&to, Some(inode.uid()), Some(inode.gid())).unwrap();
-        granted(Acl::read(&from), &inode, &policy.gives(&path, &inode)).write(&to, ACCESS).unwrap();
+        let (granted, is_owner) = (policy.gives(user, &path), inode.uid() == user.uid);
+        let is_behind_closed = path.parent().is_some_and(|parent| {
+            policy.gives(user, parent) != 0
+                && !parent.ancestors().all(|directory| disk_gives(directory, EXECUTE))
+        });
+        let due = if is_behind_closed && is_owner {
+            owned.extend((granted != 0).then(|| path.clone()));
+            granted & inode.mode() >> 6
+        } else if is_behind_closed {
+            granted
+        } else if is_owner || granted == 0 || disk_gives(&path, granted) {
+            lchown(&to, Some(inode.uid()), Some(inode.gid())).unwrap();
+            Acl::read(&from).write(&to, ACCESS).unwrap();
+            continue;
+        } else {
+            // A grant's search must not turn a write bit that did nothing into the right to create.
+            let write = if inode.is_dir() { WRITE | EXECUTE } else { WRITE };
+            let kept = [(WRITE, write), (EXECUTE, EXECUTE)].into_iter();
+            kept.filter(|&(_, needs)| disk_gives(&path, needs))
+                .fold(granted, |all, (bit, _)| all | bit)
+        };
+        lchown(&to, Some(NO_USER), Some(NO_USER)).unwrap();
+        chmod(&to, due);
     }
-}
-
-fn granted(disk: Acl, inode: &Metadata, grants: &[(Tag, u32)]) -> Acl {
-    let before = unmasked(&disk, inode.mode());
-    let is_fallback = |tag: &Tag| matches!(tag, Tag::OwningGroup | Tag::Group(_) | Tag::Other);
-    let fallbacks = before.iter().filter(|(tag, _)| is_fallback(tag));
-    let everyone_has = fallbacks.fold(7, |common, (_, bits)| common & bits);
-
-    let mut after = before.clone();
-    for &(tag, bits) in grants {
-        let is_needless = tag == Tag::User(inode.uid())
-            || tag == Tag::Group(inode.gid()) && before[&Tag::OwningGroup] & bits == bits
-            || before.get(&tag).unwrap_or(&everyone_has) & bits == bits;
-        if !is_needless {
-            *after.entry(tag).or_insert(everyone_has & !WRITE) |= bits;
-        }
-    }
-    if after == before {
-        return disk;
-    }
-    // No wider than it must be: root may run a file that has any execute bit, the mask's included.
-    let masked = after.iter().filter(|(tag, _)| !matches!(tag, Tag::Owner | Tag::Other));
-    after.insert(Tag::Mask, masked.fold(inode.mode() >> 3 & 7, |mask, (_, bits)| mask | bits));
-    Acl(after)
-}
-
-/// Entries that give what `acl` gives, and need no mask.
-fn unmasked(acl: &Acl, mode: u32) -> BTreeMap<Tag, u32> {
-    let mask = mode >> 3 & 7;
-    if mask == 0 {
-        // The kernel then goes by the mode alone.
-        return Acl::of_mode(mode).0;
-    }
-    let cut = |(&tag, &bits): (&Tag, &u32)| match tag {
-        Tag::Mask => None,
-        Tag::Owner | Tag::Other => Some((tag, bits)),
-        _ => Some((tag, bits & mask)),
-    };
-    acl.0.iter().filter_map(cut).collect()
+    owned
 }

@@ -1,33 +1,27 @@
-//! Random trees, policies and callers: nobody gets more through the mount than was granted.
+//! Random trees, policies and callers: each caller gets what the disk and its grants give it.
 
 use std::fs;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use nix::fcntl::AtFlags;
-use nix::unistd::AccessFlags;
 use rustix::fs::{Access, CWD, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde_json::json;
 
-use super::acl::{ACCESS, Acl, Tag};
+use super::acl::{self, ACCESS, Acl};
 use super::grants::{EXECUTE, Policy, READ, WRITE};
 use super::{GIDS, NAMES, UIDS, User, mount, oracle, path_of, pick, walk};
 use crate::support::*;
 
 const SOURCE: &str = "source";
 const MOUNT: &str = "mnt";
-/// Has every grant, as the ACLs on the mount do.
 const ORACLE: &str = "oracle";
-/// Has only the grants that apply in the callers' unit. Opening a file needs its consent too.
-const UNIT_ORACLE: &str = "unit-oracle";
 
 const CHANGES: usize = 3;
-/// For the daemon to notice a change in the source.
+/// For the kernel's cache to expire, after a change in the source.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn case(random: &mut Rng, story: &mut Vec<String>) {
@@ -51,8 +45,10 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
         }
         check(&policy, &users, if side == Some(SOURCE) { TIMEOUT } else { Duration::ZERO });
     }
+    let user = pick(random, &users);
+    oracle::build(&scratch(SOURCE), &scratch(ORACLE), &policy, &user);
     for path in walk(&scratch(SOURCE)).iter().filter(|path| scratch(SOURCE).join(path).is_file()) {
-        run(&pick(random, &users), path);
+        run(&user, path);
     }
     mount.stop();
 }
@@ -165,93 +161,80 @@ impl Change {
 }
 
 fn check(policy: &Policy, users: &[User], timeout: Duration) {
-    oracle::build(&scratch(SOURCE), &scratch(ORACLE), policy);
-    oracle::build(&scratch(SOURCE), &scratch(UNIT_ORACLE), &policy.in_own_unit());
-    let paths = walk(&scratch(SOURCE));
     let deadline = Instant::now() + timeout;
-    while let Some(wrong) = users.iter().find_map(|user| {
-        let wrong = by_path(policy, user, &paths).or_else(|| by_inode(policy, user))?;
-        Some(format!("{user:?} {wrong}"))
-    }) {
-        assert!(Instant::now() < deadline, "{wrong}");
-        std::thread::sleep(Duration::from_millis(2));
+    for user in users {
+        let (judge, owned) = match policy.applies_to(user) {
+            true => (ORACLE, oracle::build(&scratch(SOURCE), &scratch(ORACLE), policy, user)),
+            false => (SOURCE, Vec::new()),
+        };
+        while let Some(wrong) =
+            by_path(user, judge, &owned).or_else(|| by_inode(user, judge, &owned))
+        {
+            assert!(Instant::now() < deadline, "{user:?} {wrong}");
+            std::thread::sleep(Duration::from_millis(50));
+        }
     }
 }
 
-/// A caller gets what the oracle gives it, or what the bare disk does if no grant names it.
-fn by_path(policy: &Policy, user: &User, paths: &[PathBuf]) -> Option<String> {
-    let verdicts = |path: PathBuf| {
-        let may = [READ, WRITE, EXECUTE, READ | WRITE, READ | EXECUTE]
-            .map(|bits| rustix::fs::access(&path, Access::from_bits_retain(bits)));
-        (may, open(&path))
+/// A caller gets what `judge` gives it. If that is the source, it also sees the same modes and ACLs.
+fn by_path(user: &User, judge: &str, owned: &[PathBuf]) -> Option<String> {
+    let answers = |path: PathBuf, has_true_access: bool| {
+        let access = |bits| rustix::fs::access(&path, Access::from_bits_retain(bits));
+        let open = |flags| {
+            rustix::fs::open(&path, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+                .map(drop)
+        };
+        let may = has_true_access
+            .then(|| [READ, WRITE, EXECUTE, READ | WRITE, READ | EXECUTE].map(access));
+        let shown = (judge == SOURCE).then(|| {
+            let inode = path.symlink_metadata().map_err(errno)?;
+            let acl =
+                (!inode.is_symlink() && acl::is_shown(&inode, user)).then(|| Acl::read(&path));
+            Ok::<_, Errno>((inode.mode(), acl))
+        });
+        (may, open(OFlags::RDONLY), open(OFlags::RDWR).is_ok(), shown)
     };
-    let judge = if policy.names(user) { ORACLE } else { SOURCE };
-    // Where each path leads, if that is a regular file in the source.
-    let file_at = |path| {
-        let target = scratch(SOURCE).join(path).canonicalize().ok().filter(|it| it.is_file())?;
-        Some(scratch(UNIT_ORACLE).join(target.strip_prefix(scratch(SOURCE)).ok()?))
+    let is_owned = |path: &Path| {
+        let target = scratch(SOURCE).join(path).canonicalize().ok();
+        owned.iter().any(|owned| Some(scratch(SOURCE).join(owned)) == target)
     };
-    let files: Vec<_> = paths.iter().map(file_at).collect();
+    let paths: Vec<_> =
+        walk(&scratch(SOURCE)).into_iter().map(|path| (!is_owned(&path), path)).collect();
     user.does(|| {
-        paths.iter().zip(&files).find_map(|(path, file)| {
-            let [got, mut due] = [MOUNT, judge].map(|root| verdicts(scratch(root).join(path)));
-            due.1 = due.1.and_then(|()| file.as_deref().map_or(Ok(()), open));
+        paths.iter().find_map(|(has_true_access, path)| {
+            let [got, due] =
+                [MOUNT, judge].map(|root| answers(scratch(root).join(path), *has_true_access));
             (got != due).then(|| format!("at {path:?} gets\n{got:?}, but in {judge}\n{due:?}"))
         })
     })
 }
 
-fn open(path: &Path) -> Result<(), Errno> {
-    rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map(drop)
-}
-
-/// The promise itself, whatever ACL keeps it: no more than the disk and the grants give together,
-/// and no less than the grants, unless a more specific entry speaks for the caller.
-fn by_inode(policy: &Policy, user: &User) -> Option<String> {
-    let mut inodes_held = Vec::new();
+/// The same for a caller that is handed a descriptor, and so passes no directory.
+fn by_inode(user: &User, judge: &str, owned: &[PathBuf]) -> Option<String> {
+    let mut held = Vec::new();
     for path in inodes() {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let hold = |root| rustix::fs::open(scratch(root).join(&path), flags, Mode::empty());
-        let Ok(shown) = hold(MOUNT) else { return Some(format!("cannot find {path:?}")) };
         let inode = scratch(SOURCE).join(&path).metadata().unwrap();
-        let grants = policy.gives(&path, &inode);
-        let bits_for = |is_for: &dyn Fn(Tag) -> bool| {
-            grants.iter().filter(|(tag, _)| is_for(*tag)).fold(0, |all, (_, bits)| all | bits)
-        };
-        let (most, by_name) =
-            (bits_for(&|tag| user.answers_to(tag)), bits_for(&|tag| tag == Tag::User(user.uid)));
-        let least = if inode.uid() == user.uid { 0 } else { by_name };
-        inodes_held.push((hold(SOURCE).unwrap(), shown, least, most, path));
+        // A descriptor does not say which of several links it stands for.
+        if judge == SOURCE || ((inode.is_dir() || inode.nlink() == 1) && !owned.contains(&path)) {
+            let [shown, due] = [MOUNT, judge].map(|root| oracle::hold(&scratch(root).join(&path)));
+            let Ok(shown) = shown else { return Some(format!("cannot find {path:?}")) };
+            held.push(([shown, due.unwrap()], path));
+        }
     }
     user.does(|| {
-        inodes_held.iter().find_map(|(disk, shown, least, most, path)| {
-            let (had, has) = (bits(disk), bits(shown));
-            let is_right = has & !(had | most) == 0 && has & least == *least;
-            let is_right = is_right && (*most != 0 || has == had);
-            (!is_right).then(|| format!("has {has} on {path:?}, from {had} and a grant of {most}"))
+        held.iter().find_map(|(inodes, path)| {
+            let [has, due] = inodes.each_ref().map(oracle::bits);
+            (has != due).then(|| format!("has {has} on {path:?}, but {due} in {judge}"))
         })
     })
 }
 
-/// What this thread may do with an inode, wherever that is.
-fn bits(inode: &OwnedFd) -> u32 {
-    let may = |&bit: &u32| {
-        let want = AccessFlags::from_bits_retain(bit as i32);
-        nix::unistd::faccessat(inode, "", want, AtFlags::AT_EMPTY_PATH).is_ok()
-    };
-    [READ, WRITE, EXECUTE].into_iter().filter(may).sum()
-}
-
 /// A real execve ends as it does on the oracle, and as `why` predicts.
 fn run(user: &User, path: &Path) {
-    let target = scratch(SOURCE).join(path).canonicalize().unwrap();
-    let target = target.strip_prefix(scratch(SOURCE)).unwrap();
     let shown = scratch(MOUNT).join(path);
-    let copies = [scratch(ORACLE).join(path), scratch(UNIT_ORACLE).join(target)];
-    let run = |path: &PathBuf| user.does(|| exec(path).map(|status| status.success()));
+    let run = |path: &Path| user.does(|| exec(path).map(|status| status.success()));
     let end = run(&shown);
-    let due = run(&copies[0]).and_then(|is_readable| Ok(run(&copies[1])? && is_readable));
-    assert_eq!(end, due, "{user:?} runs {path:?}");
+    assert_eq!(end, run(&scratch(ORACLE).join(path)), "{user:?} runs {path:?}");
 
     let mut why = Command::new(binary());
     let mut caller = user.does(|| Command::new("sleep").arg("600").spawn().unwrap());

@@ -139,7 +139,8 @@ fn a_policy_with_every_key_means_the_same() {
     install_drivers();
     golden::record("every-key.toml", POLICY);
     put(scratch("policy.toml"), 0o644, golden::read("every-key.toml"));
-    check_output("check", &run("check policy.toml source --json"), &["reason"]);
+    // A grant no longer exposes anything, so that list is empty.
+    check_output("check", &run("check policy.toml source --json"), &["reason", "exposed"]);
 
     // `check` shows only the grants. `install` writes the other keys out again.
     put("image/usr/bin/execfs", 0o755, "");

@@ -1,23 +1,28 @@
 //! `execfs check`.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use serde::Serialize;
+
 use super::output::{self, Style, paint};
-use crate::config::{CheckReport, Coverage};
+use crate::config::{Parsed, parse_only};
+use crate::coverage::Coverage;
 use crate::locate;
 use crate::model::{Gid, RawName, Result, Uid};
 use crate::policy::{Access, Grant};
+use crate::proc::Process;
 
 /// Of the grants that cover one file. `--json` has them all.
 const MAX_NAMES: usize = 10;
 
 /// Validate a configuration file, and say what it grants
 ///
-/// With a directory, also list the files that it covers there, and those that it exposes by making
-/// a directory searchable. Nothing is applied.
+/// With a directory, also list the files that it covers there, and those that stay closed
+/// because only a grant leads to their directory. Nothing is applied.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -37,11 +42,59 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(Serialize)]
+struct CheckReport {
+    grants: Vec<Grant>,
+    #[serde(flatten)]
+    coverage: Option<Coverage>,
+    warnings: Vec<String>,
+}
+
+impl CheckReport {
+    /// Fails if the file is not valid. `-` is standard input.
+    fn new(file: &Path) -> Result<Self> {
+        let Parsed { settings, mut warnings, insecure } = parse_only(file)?;
+        warnings.extend(insecure.map(|error| {
+            let step = error.next_step.as_deref().unwrap_or_default();
+            format!("{error}, so `mount` and `reload` will refuse it; {step}")
+        }));
+        let grants = settings.grants()?;
+        warnings.extend(unmatched_workloads(&grants));
+        Ok(Self { grants, coverage: None, warnings })
+    }
+}
+
+/// A warning for each pod or unit pattern that matches no running process.
+fn unmatched_workloads(grants: &[Grant]) -> Vec<String> {
+    if !grants.iter().any(|grant| grant.workloads.is_narrowed()) {
+        return Vec::new();
+    }
+    let running: HashSet<_> = Process::all().map(|process| process.workload()).collect();
+    // Only root may read the kubelet's log directories.
+    let hint = if nix::unistd::geteuid().is_root() { "" } else { " that this user can see" };
+    let mut warnings = Vec::new();
+    for Grant { name, workloads, .. } in grants {
+        let pods = workloads
+            .pods
+            .iter()
+            .filter(|pod| !running.iter().any(|workload| pod.matches(workload.pod.as_ref())));
+        let units = workloads
+            .units
+            .iter()
+            .filter(|unit| !running.iter().any(|workload| unit.matches(workload.unit.as_ref())));
+        let unmatched = pods.map(|pod| ("pod", pod)).chain(units.map(|unit| ("unit", unit)));
+        warnings.extend(unmatched.map(|(what, pattern)| {
+            format!("in the grant \"{name}\", \"{pattern}\" matches no running {what}{hint}")
+        }));
+    }
+    warnings
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut report = CheckReport::new(&args.file)?;
     if let Some(dir) = &args.dir {
         let source = locate::open_source(dir, &mut report.warnings)?;
-        report.add_coverage(source.as_fd());
+        report.coverage = Some(Coverage::new(&report.grants, source.as_fd(), &mut report.warnings));
     }
     if args.json {
         output::json(&report)?;
@@ -92,16 +145,24 @@ fn write_coverage(out: &mut dyn Write, coverage: &Coverage) -> io::Result<()> {
         format!("{} (mode {}), by {shown}{more}", file.path, file.mode)
     });
     section(out, "Files covered", covered.collect())?;
-    let not_covered = coverage.not_covered.iter().map(|it| format!("{}: {}", it.path, it.reason));
+    let not_covered =
+        coverage.not_covered.iter().map(|file| format!("{}: {}", file.path, file.reason));
     if not_covered.len() > 0 {
         section(out, "Named, but not covered", not_covered.collect())?;
     }
-    let exposed = coverage.exposed.iter().map(|it| {
-        let slash = if it.directory { "/" } else { "" };
-        let who = who(&it.users, &it.groups);
-        format!("{}{slash} (mode {}): {} for {who}", it.path, it.mode, it.access)
+    if coverage.closed.is_empty() {
+        return Ok(());
+    }
+    let closed = coverage.closed.iter().map(|file| {
+        let slash = if file.directory { "/" } else { "" };
+        let who = who(&file.users, &file.groups);
+        format!("{}{slash} (mode {}): no {} for {who}", file.path, file.mode, file.access)
     });
-    section(out, "Newly exposed by a searchable directory", exposed.collect())
+    section(out, "Behind a closed directory, so their own modes do not count", closed.collect())?;
+    writeln!(
+        out,
+        "If a plugin reads one of these files, add a grant with access = \"read\" for it."
+    )
 }
 
 fn section(out: &mut dyn Write, heading: &str, lines: Vec<String>) -> io::Result<()> {

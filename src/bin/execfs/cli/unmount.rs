@@ -19,7 +19,7 @@ pub struct Args {
     #[command(flatten)]
     mount: WhichMount,
 
-    /// Also cut off whoever still uses the mount
+    /// Also cut off whoever still uses the mount, and unmount what is mounted on it
     #[arg(long)]
     force: bool,
 }

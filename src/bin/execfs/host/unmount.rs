@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::restarts::Restarts;
 use crate::daemon::registry::{self, MountRecord};
-use crate::daemon::{control, unmount};
-use crate::model::{Error, RawName, Result};
+use crate::daemon::{control, submounts, unmount};
+use crate::model::{Context, Error, RawName, Result};
 use crate::plugin::Kind;
 use crate::sys::child::wait_until;
 use crate::sys::mountinfo;
@@ -26,6 +26,9 @@ pub fn unmount(record: &MountRecord, force: bool) -> Result<Unmounted> {
         return Err(Error::failed(format!("another mount hides the one at {point}"))
             .next("find it with `findmnt`, and unmount it first"));
     }
+    if !force {
+        require_no_mounts_on_top(record)?;
+    }
     let is_served = || control::is_listening(record.device);
     if force && (record.is_mounted() || is_served()) {
         unmount::abort(record.device)?;
@@ -42,12 +45,26 @@ pub fn unmount(record: &MountRecord, force: bool) -> Result<Unmounted> {
     Ok(Unmounted { restarts, is_still_served })
 }
 
+/// An unmount would take those along, and a tmpfs would lose its files.
+pub fn require_no_mounts_on_top(record: &MountRecord) -> Result<()> {
+    let on_top = submounts::only_on_top(record).cannot("read the mount table")?;
+    let Some(first) = on_top.first() else { return Ok(()) };
+    let point = RawName::new(record.mountpoint.join(first));
+    let message = format!("another filesystem is mounted at {point}, and would be unmounted too");
+    Err(Error::failed(message).next(format!(
+        "unmount it first, with `umount {}`; or stop the daemon, which moves it onto the real \
+         directory",
+        point.shell()
+    )))
+}
+
 /// Whether it is still attached, but beneath a later mount at its mount point or above it.
 fn is_hidden(record: &MountRecord) -> bool {
     let mut mounts = mountinfo::own().into_iter().flatten();
     !record.is_mounted()
-        && mounts
-            .any(|it| it.is_execfs() && it.device == record.device && it.point == record.mountpoint)
+        && mounts.any(|mount| {
+            mount.is_execfs() && mount.device == record.device && mount.point == record.mountpoint
+        })
 }
 
 /// The mount at `dir`, for when its record in /run is gone.

@@ -13,6 +13,7 @@ use crate::daemon::{registry, unmount};
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, TRANSIENT_UNIT, UNIT};
 use crate::host::systemd::{systemctl, unit_of};
+use crate::host::unmount::require_no_mounts_on_top;
 use crate::model::{Error, RawName, Result};
 use crate::sys::child::wait_until;
 use crate::sys::mount::health::{self, Health};
@@ -85,6 +86,9 @@ fn stop_mount(
     let record = record_of(name);
     if let Some(record) = &record {
         let health = health::check(&record.mountpoint, record.device)?;
+        if !force {
+            require_no_mounts_on_top(record)?;
+        }
         if health != Health::Unmounted {
             apply(root, vec![InstallStep::Uncover(record.clone())], report)?;
         }

@@ -1,4 +1,4 @@
-//! Opens a plugin directory as it is on disk. A mount over it shows modes that include its grants.
+//! Opens a plugin directory as it is on disk. A mount over it shows a grantee its grants.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -31,7 +31,8 @@ pub fn open_source(dir: &Path, warnings: &mut Vec<String>) -> Result<OwnedFd> {
             file::open_path(&mount.source).cannot(&action)
         }
         Err(error) if !nix::unistd::geteuid().is_root() => {
-            warnings.push(format!("{error}, so the modes include the grants now in force"));
+            warnings
+                .push(format!("{error}, so what the mount shows this user is examined instead"));
             Ok(fd)
         }
         Err(error) => Err(Error { message: format!("cannot {action}: {error}"), ..error }),

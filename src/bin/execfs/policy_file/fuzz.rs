@@ -56,8 +56,9 @@ fn policy_file() {
                     links: 1,
                     acl: None,
                 };
-                let view = Policy::new(config.grants).view(Path::new("a~b/b"), secret);
-                assert!(Perms::READ.contains(view.shown.mode.group()));
+                let policy = Policy::new(config.grants);
+                let mut covering = policy.covering(Path::new("a~b/b"), &secret);
+                assert!(covering.all(|(_, perms)| perms == Perms::READ));
             }
         }
     });

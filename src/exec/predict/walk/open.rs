@@ -13,9 +13,8 @@ use crate::exec::predict::missing;
 use crate::exec::predict::node::{ExecFile, NodeOrigin};
 use crate::exec::predict::prediction::{Result, StepResult};
 use crate::exec::predict::security::Operation;
-use crate::exec::{ExecContext, SourceView, access, workload};
+use crate::exec::{ExecContext, access};
 use crate::model::{Cause, FileKind, Perms, RawName};
-use crate::policy::View;
 use crate::sys::file;
 
 impl<'a> Walker<'a> {
@@ -61,7 +60,7 @@ impl<'a> Walker<'a> {
         if node.stat.kind != FileKind::Regular {
             return Err(fault(ExecError::NotAFile(node.stat.kind)));
         }
-        let view = node.view().map_err(fault)?;
+        let view = node.view(self.context, self.mounts.table).map_err(fault)?;
         access::read(&view, self.context.credentials, &subject.path).map_err(fault)?;
         self.check_security(node.object(), Operation::Read).map_err(fault)?;
         let file = Arc::new(node.open().map_err(fault)?);
@@ -121,7 +120,6 @@ impl<'a> Walker<'a> {
         }
         access::execute(&view, self.context.credentials, &subject.path).map_err(fault)?;
         self.check_security(node.object(), Operation::OpenForExec).map_err(fault)?;
-        self.check_workload(served, &subject.path, &view, Perms::EXECUTE).map_err(fault)?;
         if let Some((security, mount)) = self.security.zip(served) {
             let answer =
                 security.check_in_source(self.context, mount, &subject.path, node.object().fd);
@@ -141,16 +139,5 @@ impl<'a> Walker<'a> {
         self.grant = self.grant.take().or(grant).or(at.grant);
         let mount_label = node.origin.mount_label().cloned();
         Ok(ExecFile { subject, path: node.path, view, file: Arc::new(file), served, mount_label })
-    }
-
-    fn check_workload(
-        &self,
-        mount: Option<&dyn SourceView>,
-        path: &Path,
-        view: &View,
-        want: Perms,
-    ) -> std::result::Result<(), ExecError> {
-        let Some((mount, workload)) = mount.zip(self.context.workload) else { return Ok(()) };
-        workload::check(mount, self.context.credentials, workload, path, &view.disk, want)
     }
 }

@@ -94,7 +94,9 @@ impl<'a> Walker<'a> {
 
     /// The permissions of `node`, and the grant that the caller needs to search or execute it.
     pub(super) fn check_node(&mut self, node: &PathNode) -> Result<(View, Option<String>)> {
-        let view = node.view().map_err(|problem| node.subject().with_error(problem))?;
+        let view = node
+            .view(self.context, self.mounts.table)
+            .map_err(|problem| node.subject().with_error(problem))?;
         let grant = match &node.origin {
             NodeOrigin::Source { served, path, .. } => {
                 self.grant_for(Some(*served), path, &view, Perms::EXECUTE)
@@ -117,7 +119,7 @@ impl<'a> Walker<'a> {
     ) -> Option<String> {
         let policy = served?.policy();
         let ExecContext { credentials, workload, .. } = *self.context;
-        policy.grant_needed(path, view, credentials, workload, want).map(|it| it.name.clone())
+        policy.grant_needed(path, &view.disk, credentials, workload, want).map(|it| it.name.clone())
     }
 
     pub(super) fn record_path(&mut self, subject: &FailedPath) {

@@ -59,7 +59,7 @@ fn granted_files(mount: &MountStatus) -> Option<Vec<GrantedFile>> {
         child::report_progress();
         let Ok(fd) = file::open_path_beneath(client.source(), &path) else { continue };
         let Ok(disk) = file::inode_perms(&fd) else { continue };
-        if policy.covering(&path, &disk).iter().any(|(it, _)| it.access == Access::Execute) {
+        if policy.covering(&path, &disk).any(|(it, _)| it.access == Access::Execute) {
             files.push(describe(&mount.source.join(&path), &disk));
             if let Ok(entries) = fs::read_dir(file::magic_link(&fd)) {
                 pending.extend(entries.flatten().map(|entry| path.join(entry.file_name())));
@@ -79,7 +79,7 @@ fn describe(path: &Path, disk: &InodePerms) -> GrantedFile {
         writing_users: Vec::new(),
         writing_groups: Vec::new(),
     };
-    let acl = disk.acl_or_base();
+    let acl = disk.effective_acl();
     let entries = acl.named.into_iter().chain([(Principal::Group(disk.group), acl.group)]);
     // With an ACL, the group bits are its mask.
     for (who, _) in entries.filter(|&(_, it)| (it & disk.mode.group()).contains(Perms::WRITE)) {

@@ -1,4 +1,4 @@
-//! What a policy does to a real directory: what it covers, and what else it opens on the way.
+//! What a policy does to a real directory: what it covers, and what it leaves closed on the way.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -27,8 +27,10 @@ pub struct Coverage {
     pub covered: Vec<Covered>,
     /// Named by a grant that can give nothing on them.
     pub not_covered: Vec<NotCovered>,
-    /// Out of reach on disk, and open by their own mode once a grant makes a directory searchable.
-    pub exposed: Vec<Exposed>,
+    /// Open by their own modes, but behind a directory that only a grant lets the user through.
+    pub closed: Vec<Closed>,
+    /// Always empty, since a grant opens nothing but what it covers. Programs read this field.
+    exposed: [(); 0],
 }
 
 #[derive(Serialize)]
@@ -40,15 +42,14 @@ pub struct Covered {
 
 /// Some of a policy's grants. Thousands may cover each of thousands of files, so the names are shared.
 pub struct GrantNames {
-    /// Each grant's position and name, sorted by name.
-    all: Rc<[(usize, String)]>,
+    /// The name of each grant, sorted.
+    all: Rc<[String]>,
     chosen: FixedBitSet,
 }
 
 impl GrantNames {
     pub fn iter(&self) -> impl Iterator<Item = &str> {
-        let chosen = self.all.iter().filter(|(number, _)| self.chosen.contains(*number));
-        chosen.map(|(_, name)| name.as_str())
+        self.chosen.ones().filter_map(|position| self.all.get(position)).map(String::as_str)
     }
 }
 
@@ -65,11 +66,11 @@ pub struct NotCovered {
 }
 
 #[derive(Serialize)]
-pub struct Exposed {
+pub struct Closed {
     pub path: RawName,
     pub mode: String,
     pub directory: bool,
-    /// All that any of them gains: `"rw-"`.
+    /// All that its modes would give any of them: `"rw-"`.
     pub access: String,
     pub users: Vec<Uid>,
     pub groups: Vec<Gid>,
@@ -77,16 +78,15 @@ pub struct Exposed {
 
 impl Coverage {
     pub fn new(grants: &[Grant], source: BorrowedFd, warnings: &mut Vec<String>) -> Self {
-        let globs =
-            grants.iter().flat_map(|grant| grant.paths.iter().map(move |glob| (grant, glob)));
-        let alone =
-            |(_, glob): (_, &Pattern)| Grant::execute(String::new(), vec![], vec![glob.clone()]);
-        let mut names: Vec<_> = grants.iter().map(|grant| grant.name.clone()).enumerate().collect();
-        names.sort_by(|a, b| a.1.cmp(&b.1));
+        let mut names: Vec<_> = grants.iter().map(|grant| grant.name.clone()).collect();
+        names.sort();
+        let policy = Policy::new(grants.to_vec());
         let mut walk = CoverageWalk {
-            policy: Policy::new(grants.to_vec()),
-            globs: Policy::new(globs.clone().map(alone).collect()),
-            matched: FixedBitSet::new(),
+            policy: &policy,
+            unmatched: grants
+                .iter()
+                .flat_map(|grant| grant.paths.iter().map(move |glob| (grant, glob)))
+                .collect(),
             names: names.into(),
             files: 0,
             coverage: Self::default(),
@@ -99,7 +99,7 @@ impl Coverage {
         if walk.files > MAX_FILES {
             walk.warnings.push(format!("only the first {MAX_FILES} files were examined"));
         }
-        for (_, (grant, glob)) in globs.enumerate().filter(|(at, _)| !walk.matched.contains(*at)) {
+        for (grant, glob) in walk.unmatched {
             let glob = RawName::new(glob.to_string());
             walk.warnings
                 .push(format!("in the grant \"{}\", \"{glob}\" matches nothing", grant.name));
@@ -118,22 +118,31 @@ struct Grantee {
 
 impl Grantee {
     /// With no other group, as in a container: the host's accounts say nothing about those.
-    fn may(self, inode: &InodePerms, want: Perms) -> bool {
+    fn credentials(self) -> Credentials {
         let (uid, gid) = match self.who {
             Principal::User(uid) => (uid, Gid(NO_ID)),
             Principal::Group(gid) => (Uid(NO_ID), gid),
         };
-        let caller = Credentials { uid, gid, groups: Vec::new(), capabilities: Capabilities::NONE };
-        verdict::check(inode, &caller, want).allowed
+        Credentials { uid, gid, groups: Vec::new(), capabilities: Capabilities::NONE }
+    }
+
+    fn gets(self, inode: &InodePerms) -> Perms {
+        verdict::allowed(inode, &self.credentials())
+    }
+
+    /// What the `covering` grants give it, in any pod or unit.
+    fn is_granted(self, covering: &[(&Grant, Perms)]) -> Perms {
+        let caller = self.credentials();
+        let own = covering.iter().filter(|(grant, _)| grant.names(&caller));
+        own.fold(Perms::NONE, |all, &(_, perms)| all | perms)
     }
 }
 
 struct CoverageWalk<'a> {
-    policy: Policy,
-    /// The same with one glob to a grant, to find which of them match.
-    globs: Policy,
-    matched: FixedBitSet,
-    names: Rc<[(usize, String)]>,
+    policy: &'a Policy,
+    /// The globs that have matched nothing so far.
+    unmatched: Vec<(&'a Grant, &'a Pattern)>,
+    names: Rc<[String]>,
     files: usize,
     coverage: Coverage,
     warnings: &'a mut Vec<String>,
@@ -154,17 +163,18 @@ impl CoverageWalk<'_> {
 
     fn examine(&mut self, fd: BorrowedFd, path: &Path, grantees: &[Grantee]) -> io::Result<()> {
         let disk = file::inode_perms(fd)?;
-        self.note_grants(path, &disk);
-        self.note_exposure(path, &disk, grantees);
+        let covering: Vec<_> = self.policy.covering(path, &disk).collect();
+        self.note_grants(path, &disk, &covering);
+        self.note_closed(path, &disk, &covering, grantees);
         if disk.kind != FileKind::Directory {
             return Ok(());
         }
 
-        let is_on_the_way = !self.policy.covering(path, &disk).is_empty();
-        let view = self.policy.view(path, disk);
-        let enter = |&grantee: &Grantee| {
-            let needs_grant = grantee.needs_grant || !grantee.may(&view.disk, Perms::EXECUTE);
-            grantee.may(&view.shown, Perms::EXECUTE).then_some(Grantee { needs_grant, ..grantee })
+        let is_on_the_way = !covering.is_empty();
+        let enter = |&grantee: &Grantee| match grantee.gets(&disk).contains(Perms::EXECUTE) {
+            true => Some(grantee),
+            false => (grantee.is_granted(&covering) != Perms::NONE)
+                .then_some(Grantee { needs_grant: true, ..grantee }),
         };
         let inside: Vec<_> = grantees.iter().filter_map(enter).collect();
         if !is_on_the_way && !inside.iter().any(|grantee| grantee.needs_grant) {
@@ -185,15 +195,16 @@ impl CoverageWalk<'_> {
         Ok(())
     }
 
-    fn note_grants(&mut self, path: &Path, disk: &InodePerms) {
-        self.matched.extend(self.globs.matches(path).ending.iter().copied());
+    fn note_grants(&mut self, path: &Path, disk: &InodePerms, covering: &[(&Grant, Perms)]) {
         if !self.policy.matches_path(path) {
             return;
         }
-        let covering = self.policy.numbered_covering(path, disk);
+        self.unmatched.retain(|(_, glob)| !glob.matches(path));
         let reason = match disk.kind {
             FileKind::Regular if !covering.is_empty() => {
-                let chosen = covering.iter().map(|&(number, ..)| number).collect();
+                let position =
+                    |(grant, _): &(&Grant, _)| self.names.binary_search(&grant.name).ok();
+                let chosen = covering.iter().filter_map(position).collect();
                 let grants = GrantNames { all: Rc::clone(&self.names), chosen };
                 let path = RawName::new(path);
                 let mode = disk.mode.to_string();
@@ -208,19 +219,23 @@ impl CoverageWalk<'_> {
         self.coverage.not_covered.push(NotCovered { path: RawName::new(path), reason });
     }
 
-    fn note_exposure(&mut self, path: &Path, disk: &InodePerms, grantees: &[Grantee]) {
-        let granted = self.policy.granted(path, disk, None);
+    fn note_closed(
+        &mut self,
+        path: &Path,
+        disk: &InodePerms,
+        covering: &[(&Grant, Perms)],
+        grantees: &[Grantee],
+    ) {
         let mut users = Vec::new();
         let mut groups = Vec::new();
         let mut all = Perms::NONE;
-        for grantee in grantees.iter().filter(|it| it.needs_grant && disk.kind != FileKind::Symlink)
+        for grantee in
+            grantees.iter().filter(|grantee| grantee.needs_grant && disk.kind != FileKind::Symlink)
         {
-            let open = [Perms::READ, Perms::WRITE, Perms::EXECUTE].into_iter();
-            let open = open.filter(|&bit| grantee.may(disk, bit)).fold(Perms::NONE, |a, b| a | b);
-            let unasked = open - granted.get(&grantee.who).copied().unwrap_or_default();
-            all = all | unasked;
+            let withheld = grantee.gets(disk) - grantee.is_granted(covering);
+            all = all | withheld;
             match grantee.who {
-                _ if unasked == Perms::NONE => {}
+                _ if withheld == Perms::NONE => {}
                 Principal::User(uid) => users.push(uid),
                 Principal::Group(gid) => groups.push(gid),
             }
@@ -230,7 +245,7 @@ impl CoverageWalk<'_> {
             let mode = disk.mode.to_string();
             let access = all.to_string();
             let directory = disk.kind == FileKind::Directory;
-            self.coverage.exposed.push(Exposed { path, mode, directory, access, users, groups });
+            self.coverage.closed.push(Closed { path, mode, directory, access, users, groups });
         }
     }
 }
