@@ -486,13 +486,13 @@ impl Pipeline {
     }
 
     fn explain_end(&self, shared: &SharedCall, status: ExitStatus, duration: Duration) {
-        let (path, context) = {
+        let (attempt, context) = {
             let call = shared.lock();
-            (call.attempt.path.clone(), call.context.clone())
+            (call.attempt.clone(), call.context.clone())
         };
         let Inspector { mount, protocol, .. } = &self.inspector;
-        let (mount, context, path) = (&**mount, context.as_deref(), path.as_path());
-        let explanation = BadEnd { mount, protocol, context, path, status, duration }.explain();
+        let (mount, context, attempt) = (&**mount, context.as_deref(), &attempt);
+        let explanation = BadEnd { mount, protocol, context, attempt, status, duration }.explain();
         if let State::Ended { exit, is_explained, .. } = &mut shared.lock().state {
             (exit.explanation, *is_explained) = (explanation, true);
         }

@@ -1,16 +1,44 @@
 //! Why a call ended badly. Nothing is read for one that ends well.
+//!
+//! The cause may be in a library or a loader, which the caller chooses and which takes much code to
+//! parse. The daemon has none of that code. It asks a child process, `execfs explain-end`, which
+//! gives up root's privileges before it reads a library.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
-use std::process::ExitStatus;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use crate::exec::predict::{self, ProgramPath};
-use crate::exec::{Environment, ExecContext, SourceView};
-use crate::model::{Cause, Credentials, Explanation, Workload};
+use serde::{Deserialize, Serialize};
+
+use super::call::Attempt;
+use crate::exec::SourceView;
+use crate::model::{Cause, Credentials, Device, Explanation, RawName, Workload};
 use crate::plugin::Protocol;
+use crate::policy::Grant;
 use crate::proc::oom::OomCounter;
+use crate::sys::threads;
+
+/// How a loader, an interpreter or `env` exits when it cannot go on.
+const STARTUP_STATUSES: [i32; 4] = [1, 2, 126, 127];
+/// How a program ends that is cut short, or is built for another processor.
+const STARTUP_SIGNALS: [i32; 3] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL];
+
+/// What the child reads on its standard input. It answers with an `Option<Explanation>`.
+#[derive(Serialize, Deserialize)]
+pub struct Question {
+    /// Of the plugin, relative to the mount.
+    pub path: RawName,
+    pub wait_status: i32,
+    pub credentials: Credentials,
+    pub workload: Workload,
+    pub device: Device,
+    pub grants: Vec<Grant>,
+    /// The daemon's descriptors for the caller's root and for the real directory.
+    pub root_fd: RawFd,
+    pub source_fd: RawFd,
+}
 
 /// What can no longer be had from `/proc` once the caller has its reply.
 pub struct CallContext {
@@ -24,14 +52,13 @@ pub struct BadEnd<'a> {
     pub mount: &'a dyn SourceView,
     pub protocol: &'a Protocol,
     pub context: Option<&'a CallContext>,
-    /// Of the plugin, relative to the mount.
-    pub path: &'a Path,
+    pub attempt: &'a Attempt,
     pub status: ExitStatus,
     pub duration: Duration,
 }
 
 impl BadEnd<'_> {
-    /// This reads files in the caller's root, so it can block for ever.
+    /// This waits for a child that reads files in the caller's root, so it can block for ever.
     pub fn explain(&self) -> Option<Explanation> {
         let is_killed = self.status.signal() == Some(libc::SIGKILL);
         // A shell exits with 128 plus the signal that ended its command.
@@ -39,16 +66,30 @@ impl BadEnd<'_> {
             let limit = self.protocol.time_limit_reached(self.duration).filter(|_| is_killed);
             return self.oom_kill().or(limit.map(time_limit));
         }
-        let CallContext { root, credentials, workload, .. } = self.context?;
-        let context = ExecContext {
-            credentials,
-            workload: Some(workload),
-            root: root.as_fd(),
-            cwd: None,
-            served: &[self.mount],
+        let CallContext { root, credentials, workload, .. } =
+            self.context.filter(|_| self.may_have_failed_at_startup())?;
+        let question = Question {
+            path: self.attempt.path.clone(),
+            wait_status: self.status.into_raw(),
+            credentials: credentials.clone(),
+            workload: workload.clone(),
+            device: self.mount.device(),
+            grants: self.mount.policy().grants().to_vec(),
+            root_fd: root.as_raw_fd(),
+            source_fd: self.mount.source().as_raw_fd(),
         };
-        let program = ProgramPath::OnMount(self.path);
-        predict::explain_end(&context, &Environment::unknown(), program, self.status)
+        // Until its exec, a child has copies of its parent's descriptors. One that is open for
+        // writing would make a plugin that has just been installed busy.
+        let answer = threads::with_own_descriptors(|| ask_child(&question));
+        answer.inspect_err(|error| tracing::debug!("cannot explain a bad end: {error}")).ok()?
+    }
+
+    fn may_have_failed_at_startup(&self) -> bool {
+        let declines = |code| {
+            self.attempt.verb.as_ref().is_some_and(|verb| self.protocol.declines(verb, code))
+        };
+        self.status.code().is_some_and(|code| STARTUP_STATUSES.contains(&code) && !declines(code))
+            || self.status.signal().is_some_and(|signal| STARTUP_SIGNALS.contains(&signal))
     }
 
     fn oom_kill(&self) -> Option<Explanation> {
@@ -61,6 +102,19 @@ impl BadEnd<'_> {
                 .into(),
         })
     }
+}
+
+fn ask_child(question: &Question) -> io::Result<Option<Explanation>> {
+    let question = serde_json::to_vec(question)?;
+    let mut child = Command::new("/proc/self/exe")
+        .arg0("execfs")
+        .arg("explain-end")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    // If this fails, so does the child, and it must still be reaped.
+    _ = child.stdin.take().map(|mut stdin| stdin.write_all(&question));
+    Ok(serde_json::from_slice(&child.wait_with_output()?.stdout)?)
 }
 
 /// A SIGKILL that came when the consumer's `limit` was up.

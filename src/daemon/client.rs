@@ -1,14 +1,14 @@
 //! How another command sees a mount's real directory and policy: through its daemon.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::control::{self, ControlRequest};
 use crate::exec::SourceView;
-use crate::model::{Context, Device, RawName, Result};
-use crate::policy::Policy;
+use crate::model::{Context, Device, Pid, RawName, Result};
+use crate::policy::{Grant, Policy};
 use crate::proc::Process;
 
 pub struct DaemonClient {
@@ -20,10 +20,20 @@ pub struct DaemonClient {
 impl DaemonClient {
     pub fn connect(device: Device) -> Result<Self> {
         let status = control::status(device)?;
-        let source = Process::open(status.pid)
-            .and_then(|daemon| daemon.follow(&format!("fd/{}", status.source_fd)));
+        Self::of_process(status.pid, device, status.source_fd, status.config.grants)
+    }
+
+    /// For a `daemon` that has the real directory open as `source_fd`.
+    pub fn of_process(
+        daemon: Pid,
+        device: Device,
+        source_fd: RawFd,
+        grants: Vec<Grant>,
+    ) -> Result<Self> {
+        let source =
+            Process::open(daemon).and_then(|daemon| daemon.follow(&format!("fd/{source_fd}")));
         let source = source.cannot("reach the real directory through the daemon")?;
-        Ok(Self { device, source, policy: Arc::new(Policy::new(status.config.grants)) })
+        Ok(Self { device, source, policy: Arc::new(Policy::new(grants)) })
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use nix::errno::Errno;
 
-use super::format::{CpuLevel, FormatError};
+use super::format::FormatError;
 use crate::model::{Cause, ErrnoName, FileKind, InodePerms, Mode, RawName, Uid};
 use crate::policy::OtherWorkload;
 use crate::sys::selinux::Label;
@@ -85,7 +85,14 @@ pub enum ExecError {
     InterpreterLoop,
     /// The `#!` line ends in a carriage return, which becomes part of an argument.
     CrlfArgument,
-    Startup(StartupError),
+    /// What stops a program after execve has succeeded. Only commands look for this.
+    Startup {
+        cause: Cause,
+        detail: String,
+        remedy: String,
+        /// With which the program then exits.
+        statuses: &'static [i32],
+    },
     /// Inspection failed, for this reason.
     InspectionFailed(String),
 }
@@ -132,46 +139,6 @@ pub enum Denial {
     },
 }
 
-/// What stops a program after execve has succeeded.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum StartupError {
-    MissingLibrary {
-        library: RawName,
-        /// Whether the caller's `LD_LIBRARY_PATH` is known.
-        is_path_known: bool,
-        /// What is wrong with a file of that name, if there is one.
-        unusable: Option<Box<LocatedError>>,
-    },
-    LibraryVersion {
-        version: RawName,
-        library: FailedPath,
-    },
-    CpuLevel {
-        needed: CpuLevel,
-        host: CpuLevel,
-    },
-    GoCpuLevel {
-        needed: CpuLevel,
-        host: CpuLevel,
-    },
-    IllegalInstruction {
-        host: Option<CpuLevel>,
-    },
-    MissingCommand {
-        command: RawName,
-        /// The `PATH` that was searched, unless the command has a slash.
-        path: Option<RawName>,
-        is_path_known: bool,
-        unusable: Option<Box<LocatedError>>,
-    },
-}
-
-impl From<StartupError> for ExecError {
-    fn from(error: StartupError) -> Self {
-        Self::Startup(error)
-    }
-}
-
 impl ExecError {
     /// `None` unless `errno`, which a filesystem has returned, is a refusal.
     pub fn refused_by(by: FilesystemRefusal, errno: Errno) -> Option<Self> {
@@ -209,10 +176,7 @@ impl ExecError {
             Self::Format(error) => error.code(),
             Self::InterpreterLoop => (Cause::InterpreterLoop, Some(Eloop)),
             Self::CrlfArgument => (Cause::CrlfShebang, None),
-            Self::Startup(StartupError::MissingLibrary { .. }) => (Cause::MissingLibrary, None),
-            Self::Startup(StartupError::LibraryVersion { .. }) => (Cause::LibraryVersion, None),
-            Self::Startup(StartupError::MissingCommand { .. }) => (Cause::MissingCommand, None),
-            Self::Startup(_) => (Cause::CpuLevel, None),
+            Self::Startup { cause, .. } => (cause.clone(), None),
             Self::InspectionFailed(_) | Self::SecurityUnknown(_) => (Cause::Unknown, None),
         }
     }

@@ -2,7 +2,6 @@
 
 pub mod access;
 mod context;
-mod environment;
 pub mod error;
 pub mod format;
 pub mod label;
@@ -10,4 +9,3 @@ pub mod predict;
 mod wording;
 
 pub use context::{ExecContext, SourceView};
-pub use environment::Environment;

@@ -4,7 +4,9 @@ use super::acl::Principal;
 use super::{Gid, Pid, RawName, Uid};
 
 /// A capability set, as `/proc/PID/status` prints it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Capabilities(pub u64);
 
 impl Capabilities {
@@ -22,7 +24,7 @@ impl Capabilities {
 }
 
 /// What the kernel checks file permissions against.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Credentials {
     pub uid: Uid,
     pub gid: Gid,

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use nix::Result;
 use nix::errno::Errno;
-use nix::sys::prctl::set_dumpable;
+use nix::sys::prctl::{set_dumpable, set_no_new_privs};
 use nix::sys::resource::{Resource, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
@@ -36,6 +36,17 @@ fn set_fs_ids(uid: Uid, gid: Gid) -> Result<()> {
 pub fn forbid_core_dumps() -> Result<()> {
     _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
     set_dumpable(false)
+}
+
+/// Makes this process a user that owns nothing and has no capability. This cannot be undone. Unlike
+/// `nobody`, that user has no other process which could trace this one.
+pub fn give_up_root() -> Result<()> {
+    const UNUSED_ID: u32 = u32::MAX - 1;
+    let (uid, gid) = (UNUSED_ID.into(), UNUSED_ID.into());
+    nix::unistd::setgroups(&[])?;
+    nix::unistd::setresgid(gid, gid, gid)?;
+    nix::unistd::setresuid(uid, uid, uid)?;
+    set_dumpable(false).and_then(|()| set_no_new_privs())
 }
 
 /// Makes `call` as root with another fsgid. It is not made if the ids cannot be set.

@@ -1,6 +1,5 @@
 //! System calls, and the only `unsafe` in the crate.
 
-pub mod apparmor;
 pub mod atomic_write;
 pub mod child;
 pub mod connector;

@@ -36,9 +36,9 @@ pub fn with_own_descriptors<T: Send>(work: impl FnOnce() -> io::Result<T> + Send
         let (first, last, flags) = (3, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE);
         // SAFETY: this gives the thread a table of its own, and closes nothing in the process's.
         Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) })?;
-        // SAFETY: this is now the thread's own copy of stdin, which it does not use. That leaves room
+        // SAFETY: this is now the thread's own copy of stdout, which it does not use. That leaves room
         // for one file under the lowest limit.
-        unsafe { libc::close(0) };
+        unsafe { libc::close(1) };
         work()
     };
     std::thread::scope(|scope| {

@@ -1,7 +1,7 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, coverage, trace, host, log_reader, plugin, policy_file.
+//! locate, install, coverage, trace, host, startup, log_reader, plugin, policy_file.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -18,6 +18,7 @@ mod locate;
 mod log_reader;
 mod plugin;
 mod policy_file;
+mod startup;
 mod suggest;
 mod trace;
 

@@ -36,15 +36,6 @@ pub trait Contents {
     }
 }
 
-/// An unsigned number of up to eight bytes, in the host's byte order.
-pub fn number(bytes: &[u8]) -> u64 {
-    let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
-    match cfg!(target_endian = "big") {
-        true => bytes.iter().fold(0, append),
-        false => bytes.iter().rev().fold(0, append),
-    }
-}
-
 impl Contents for [u8] {
     fn size(&self) -> u64 {
         self.len() as u64

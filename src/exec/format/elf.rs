@@ -30,13 +30,13 @@ pub struct Program {
 }
 
 impl Program {
-    pub(super) fn segments(&self, kind: u32) -> impl Iterator<Item = &Segment> {
+    pub fn segments(&self, kind: u32) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(move |segment| segment.kind == kind)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Segment {
+pub struct Segment {
     kind: u32,
     pub flags: u32,
     pub offset: u64,

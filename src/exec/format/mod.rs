@@ -1,23 +1,19 @@
-//! The checks that the kernel's binary format handlers (binfmt) and the loader make on a file's bytes.
+//! The checks that the kernel's binary format handlers (binfmt) make on a file's bytes.
 
 mod architecture;
 pub mod binfmt_misc;
 mod contents;
-mod cpu_level;
 mod download;
-pub mod dynamic;
 pub mod elf;
 mod error;
 #[cfg(test)]
 mod fuzz;
-pub mod ld_so;
 pub mod script;
 
 use std::io;
 
 pub use architecture::Architecture;
 pub use contents::{Contents, FileHeaders, Head};
-pub use cpu_level::CpuLevel;
 pub use error::FormatError;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

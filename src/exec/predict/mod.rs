@@ -3,38 +3,31 @@
 //! [`predict`] starts from a path, and the other functions from a FUSE request. They share every
 //! check, and name a file on an execfs mount by its path there, so they agree.
 
-mod bad_end;
 mod binprm;
 mod kernel_settings;
-mod libraries;
 mod missing;
 mod node;
 mod other_filesystem;
 mod prediction;
 mod security;
-mod startup;
 mod walk;
 
 use std::fs::File;
-
 use std::path::Path;
 use std::sync::Arc;
 
 pub use super::ExecContext;
 use super::error::{ExecError, FailedPath, Place};
-use super::{Environment, SourceView, access};
+use super::{SourceView, access};
 use crate::model::{Credentials, RawName};
 use crate::policy::View;
 use crate::sys::file;
 use crate::sys::mountinfo::Mount;
-pub use bad_end::{ProgramPath, explain_end};
-use binprm::Started;
-pub use binprm::{FirstLook, first_look};
-use node::ExecFile;
-pub use prediction::{Prediction, StepResult, WalkStep};
-pub use security::Confinement;
-use security::SecurityCheck;
-use walk::Walker;
+pub use binprm::{FirstLook, Started, exec_binprm, first_look};
+pub use node::ExecFile;
+pub use prediction::{Prediction, Result, StepResult, WalkStep};
+pub use security::{CheckedFile, Operation, SecurityModule};
+pub use walk::Walker;
 
 /// The longest name that Linux filesystems store.
 const NAME_MAX: usize = 255;
@@ -97,22 +90,8 @@ pub fn predict_with_mounts(context: &ExecContext, mounts: &[Mount], path: &Path)
     walker.finish(end.map(drop))
 }
 
-/// The same, with the security module, and then with the loader, the processor and `env`.
-pub fn examine(
-    context: &ExecContext,
-    mounts: &[Mount],
-    environment: &Environment,
-    confinement: &Confinement,
-    path: &Path,
-) -> Prediction {
-    let security = SecurityCheck::new(confinement);
-    let mut walker = Walker::with_steps(context, mounts, Some(&security));
-    let end = execve(&mut walker, path).and_then(|it| startup::check(&mut walker, environment, it));
-    let program = FailedPath { path: path.to_owned(), place: Place::OutsideExecfs };
-    walker.finish(end.and(security.unanswered().map_or(Ok(()), |it| Err(program.with_error(it)))))
-}
-
-fn execve<'a>(walker: &mut Walker<'a>, path: &Path) -> prediction::Result<Option<Started<'a>>> {
+/// Follows an execve of `path` to the program that the kernel starts.
+pub fn execve<'a>(walker: &mut Walker<'a>, path: &Path) -> Result<Option<Started<'a>>> {
     let program = walker.open_program(path)?;
     if kernel_settings::resolves_path_twice() {
         walker.resolve_parent(path);

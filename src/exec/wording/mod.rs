@@ -5,7 +5,6 @@
 mod absence;
 mod format;
 mod refusal;
-mod startup;
 mod subject;
 
 use super::error::{ExecError, FailedPath, FileRole, LocatedError, Place, Refusal};
@@ -13,7 +12,6 @@ use crate::model::{Cause, Diagnosis, FileKind, Outcome};
 use absence::absence;
 use format::format_error;
 use refusal::{denied, filesystem_refusal, refused, wrong_workload};
-use startup::startup_error;
 
 const CONVERT: &str = "Convert the script to Unix line endings, as dos2unix does";
 
@@ -29,6 +27,19 @@ impl LocatedError {
         let (cause, detail, remedy) = self.in_role(cause, outcome);
         let (detail, remedy) = (Some(detail + "."), Some(remedy + "."));
         Diagnosis { outcome, errno, cause, grant, detail, remedy, grantable: self.grantable() }
+    }
+
+    /// The detail and the remedy, for a library or a command that a program needs and cannot use.
+    pub fn describe_as_dependency(&self) -> (String, String) {
+        match &self.problem {
+            ExecError::Unreadable(refusal) if self.role == FileRole::Program => {
+                refused(&self.subject, refusal, "read", "")
+            }
+            problem => {
+                let (_, detail, remedy) = self.in_role(problem.code().0, Outcome::Failed);
+                (detail, remedy)
+            }
+        }
     }
 
     /// No grant applies to an owner, to a file with several hard links, or outside a mount.
@@ -170,24 +181,11 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
             ),
             CONVERT.into(),
         ),
-        ExecError::Startup(error) => startup_error(&name, error, describe_dependency),
+        ExecError::Startup { detail, remedy, .. } => (detail.clone(), remedy.clone()),
         ExecError::InspectionFailed(reason) => (
             format!("{name} could not be examined: {reason}"),
             "Run `execfs why` on it as root, or run it by hand as the caller".into(),
         ),
-    }
-}
-
-/// Why a library or a command that a program needs cannot be used.
-fn describe_dependency(fault: &LocatedError) -> (String, String) {
-    match &fault.problem {
-        ExecError::Unreadable(refusal) if fault.role == FileRole::Program => {
-            refused(&fault.subject, refusal, "read", "")
-        }
-        problem => {
-            let (_, detail, remedy) = fault.in_role(problem.code().0, Outcome::Failed);
-            (detail, remedy)
-        }
     }
 }
 

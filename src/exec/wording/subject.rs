@@ -6,7 +6,7 @@ use crate::exec::error::{FailedPath, Place};
 use crate::model::RawName;
 
 impl FailedPath {
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         match (self.path.as_os_str().is_empty(), self.place) {
             (true, Place::Mount) => "the plugin directory".into(),
             _ => self.argument(),

@@ -69,6 +69,23 @@ pub fn a_bad_end_has_its_cause() {
     execfs(&["log", "--summary"]).exits(0).says("libgone.so");
 }
 
+/// The same fault, in a library that anyone may read and then in one that only root may.
+pub fn libraries_are_read_without_roots_privileges() {
+    sh("echo 'void g(void) {}' | cc -shared -o libgone.so -xc -
+        echo 'void g(void); void f(void) { g(); }' | cc -shared -o libf.so -xc - -L. -lgone
+        mkdir -p -m 700 source/a
+        echo 'void f(void); int main(void) { f(); }' |
+            cc -o source/a/driver -xc - -L. -lf -Wl,-rpath,$PWD
+        chmod 700 source/a/driver; rm libgone.so");
+    let mount = Mount::beside(&[]);
+    for (count, mode) in [(1, 0o644), (2, 0o600)] {
+        chmod("libf.so", mode);
+        assert_eq!(exec("mnt/a/driver").unwrap().code(), Some(127));
+        mount.wait_for(count, "exit");
+    }
+    assert_eq!(columns(&mount.events("exit"), &["cause"]), json!([["missing-library"], [null]]));
+}
+
 /// A memory cgroup of 16 MiB below our own. Under cgroup v2 it has to be beside it.
 struct SmallCgroup(String);
 

@@ -46,7 +46,8 @@ suite! {
     [Root] a_call_that_runs_on_is_listed_and_then_hung, every_mount_is_shown;
     [Root, Linux(6, 15)] an_exec_that_fails_after_the_open_did_not_start, a_check_is_no_exec,
         the_oom_killer_is_told_from_a_time_limit;
-    [Root, Linux(6, 15), Tool("cc")] a_bad_end_has_its_cause;
+    [Root, Linux(6, 15), Tool("cc")] a_bad_end_has_its_cause,
+        libraries_are_read_without_roots_privileges;
     [Root, Tool("musl-gcc")] libraries_as_musl_finds_them;
 }
 

@@ -81,6 +81,9 @@ enum Command {
     /// The daemon's own child process; not for running by hand
     #[command(hide = true)]
     Courier,
+    /// The daemon's own child process; not for running by hand
+    #[command(hide = true)]
+    ExplainEnd,
     /// Run by a package's upgrade; writes /run/execfs/stop-post
     #[command(hide = true)]
     WriteStopPost,
@@ -111,6 +114,7 @@ impl Command {
             | Self::Demo(_)
             | Self::Generate(_)
             | Self::Courier
+            | Self::ExplainEnd
             | Self::WriteStopPost
             | Self::Restarts(_)
             | Self::LogWriter { .. } => false,
@@ -135,6 +139,9 @@ impl Command {
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
             Self::Courier => crate::fs::helper::run().cannot("work for the daemon").map(success),
+            Self::ExplainEnd => {
+                crate::startup::bad_end::answer_daemon().cannot("explain a bad end").map(success)
+            }
             Self::WriteStopPost => {
                 crate::daemon::stop_post::write().cannot("write /run/execfs/stop-post").map(success)
             }

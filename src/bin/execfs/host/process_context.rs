@@ -12,12 +12,13 @@ use serde::de::DeserializeOwned;
 use crate::config;
 use crate::config::accounts::{self, AccountLine};
 use crate::daemon::client::DaemonClient;
-use crate::exec::predict::{self, Confinement, ExecContext, Prediction};
-use crate::exec::{Environment, SourceView};
+use crate::exec::SourceView;
+use crate::exec::predict::{ExecContext, Prediction};
 use crate::model::{
     Context, Credentials, Device, Diagnosis, Error, Gid, Pid, RawName, Result, Uid, Workload,
 };
 use crate::proc::Process;
+use crate::startup::{self, Confinement, Environment};
 use crate::sys::mountinfo::{self, Mount};
 use crate::sys::{child, file};
 
@@ -98,7 +99,7 @@ impl ProcessContext {
         T: From<Prediction> + From<Diagnosis> + Serialize + DeserializeOwned,
     {
         let result = self.run_in_child(|caller, mounts| {
-            T::from(predict::examine(caller, mounts, &self.environment(), &self.confinement, path))
+            T::from(startup::examine(caller, mounts, &self.environment(), &self.confinement, path))
         });
         let result = result.cannot(format_args!("examine {}", RawName::new(path)))?;
         Ok(result.unwrap_or_else(|| {

@@ -14,11 +14,11 @@ use serde::de::DeserializeOwned;
 
 use super::call::{Call, End};
 use crate::exec::error::ExecError;
-use crate::exec::predict::{self, ProgramPath};
-use crate::exec::{Environment, ExecContext};
+use crate::exec::{ExecContext, predict};
 use crate::host::process_context::ProcessContext;
 use crate::model::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
 use crate::plugin::{Defect, Kind, Reply, ReplyStream, reply};
+use crate::startup::bad_end;
 use crate::sys::child::{Limits, RunStatus};
 use crate::sys::mountinfo::Mount;
 
@@ -121,9 +121,8 @@ fn examine<T: Serialize + DeserializeOwned>(
 
 fn explain_end(call: &Call, status: ExitStatus, deadline: Instant) -> Option<Explanation> {
     (!status.success()).then_some(())?;
-    let explained = examine(call, deadline, |context, _, path| {
-        predict::explain_end(context, &Environment::unknown(), ProgramPath::Callers(path), status)
-    });
+    let explained =
+        examine(call, deadline, |context, _, path| bad_end::explain_end(context, path, status));
     explained.filter(|&(_, root)| root == Root::Callers)?.0
 }
 

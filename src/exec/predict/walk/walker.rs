@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::exec::error::{ExecError, FailedPath, Place};
 use crate::exec::predict::node::{Mounts, NodeOrigin, PathNode};
 use crate::exec::predict::prediction::{Prediction, Result, StepResult, WalkStep};
-use crate::exec::predict::security::{CheckedFile, Operation, SecurityCheck};
+use crate::exec::predict::security::{CheckedFile, Operation, SecurityModule};
 use crate::exec::{ExecContext, SourceView};
 use crate::model::{Diagnosis, Perms, RawName};
 use crate::policy::{View, verdict};
@@ -23,7 +23,7 @@ pub struct Walker<'a> {
     pub(super) names: usize,
     /// A relative path starts at the top of the served mount, and not at the working directory.
     pub(super) starts_on_mount: bool,
-    pub(super) security: Option<&'a SecurityCheck>,
+    pub(super) security: Option<&'a dyn SecurityModule>,
     /// The outermost symlink that is being followed. After a failure, the one that leads nowhere.
     pub(super) link: Option<FollowedLink<'a>>,
 }
@@ -39,7 +39,7 @@ impl<'a> Walker<'a> {
     pub fn with_steps(
         context: &'a ExecContext<'a>,
         table: &'a [Mount],
-        security: Option<&'a SecurityCheck>,
+        security: Option<&'a dyn SecurityModule>,
     ) -> Self {
         let mounts = Mounts { served: context.served, table, caller: context.credentials };
         Self { mounts, security, steps: Some(Vec::new()), ..Self::without_steps(context, None) }

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use crate::doctor::snapshot::{DirectoryScan, FailureClass, PluginFacts, PredictedFailure};
 use crate::exec::error::{Absence, ExecError, FailedPath, FileRole, LocatedError, Place};
-use crate::exec::predict::{Confinement, ExecContext, Prediction, examine};
+use crate::exec::predict::{ExecContext, Prediction};
 use crate::host::consumer::{Consumer, ConsumerProcess};
 use crate::host::timeout::SCAN_TIMEOUT;
 use crate::model::{Capabilities, Cause, Context, Credentials, FileKind, Perms, RawName, Result};
 use crate::plugin::{Kind, layout};
 use crate::policy::verdict;
+use crate::startup::{Confinement, examine};
 use crate::sys::mount::health::Health;
 use crate::sys::mountinfo::Mount;
 use crate::sys::{child, file};

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::creds::CredentialsGuard;
 use crate::model::{Credentials, Gid, RawName, Uid};
+use crate::sys::creds::CredentialsGuard;
 
 pub const EXECUTE: u32 = 1;
 pub const READ: u32 = 4;

@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::contents::number;
+use super::dynamic::number;
 use crate::model::RawName;
 
 const MAX_DEFAULT_DIRECTORIES: usize = 16;
@@ -26,11 +26,11 @@ impl LoaderKind {
     /// `None` for any other loader, whose rules are not known.
     pub fn identify(loader: &[u8]) -> Option<Self> {
         let paths = |ending| paths_ending_in(loader, ending);
-        if let Some(file) = paths(".path\0").find(|it| it.starts_with(b"/etc/ld-musl-")) {
+        if let Some(file) = paths(".path\0").find(|path| path.starts_with(b"/etc/ld-musl-")) {
             return Some(Self::Musl { path_file: RawName::from_bytes(&file[1..]) });
         }
         let cache = RawName::from_bytes(paths("/ld.so.cache\0").next()?);
-        let directories = paths("/\0").filter(|it| memmem::find(it, b"/lib").is_some());
+        let directories = paths("/\0").filter(|path| memmem::find(path, b"/lib").is_some());
         let default_directories: Vec<_> =
             directories.take(MAX_DEFAULT_DIRECTORIES).map(RawName::from_bytes).collect();
         let checks_cpu_level = memmem::find(loader, b"CPU ISA level is lower").is_some();
@@ -43,7 +43,7 @@ impl LoaderKind {
 fn paths_ending_in<'a>(bytes: &'a [u8], ending: &'static str) -> impl Iterator<Item = &'a [u8]> {
     memmem::find_iter(bytes, ending).filter_map(move |found| {
         let text = &bytes[..found + ending.len() - 1];
-        let length = text.iter().rev().take(256).take_while(|it| it.is_ascii_graphic()).count();
+        let length = text.iter().rev().take(256).take_while(|byte| byte.is_ascii_graphic()).count();
         let word = &text[text.len() - length..];
         Some(&word[memchr::memchr(b'/', word)?..])
     })

@@ -2,8 +2,8 @@
 
 use object::elf;
 
-use super::contents::{Contents, number};
-use super::elf::{Program, Segment};
+use crate::exec::format::Contents;
+use crate::exec::format::elf::{Program, Segment};
 use crate::model::RawName;
 
 const MAX_SECTION: usize = 16 << 10;
@@ -42,10 +42,13 @@ pub fn parse(program: &Program, file: &(impl Contents + ?Sized)) -> Option<Dynam
     let entries = bytes.chunks_exact(2 * word).map(|entry| entry.split_at(word));
     let entries = entries.map(|(tag, value)| (number(tag), number(value)));
     let entries = entries.take_while(|&(tag, _)| tag != u64::from(elf::DT_NULL));
-    let values = |tag: u32| entries.clone().filter(move |it| it.0 == u64::from(tag)).map(|it| it.1);
+    let values = |tag: u32| {
+        entries.clone().filter(move |entry| entry.0 == u64::from(tag)).map(|entry| entry.1)
+    };
     let offset_of = |address: u64| {
         program.segments(elf::PT_LOAD).find_map(|segment: &Segment| {
-            let within = address.checked_sub(segment.address).filter(|&it| it < segment.file_size);
+            let within =
+                address.checked_sub(segment.address).filter(|&offset| offset < segment.file_size);
             segment.offset.checked_add(within?)
         })
     };
@@ -70,6 +73,15 @@ pub fn parse(program: &Program, file: &(impl Contents + ?Sized)) -> Option<Dynam
         }
     }
     Some(dynamic)
+}
+
+/// An unsigned number of up to eight bytes, in the host's byte order.
+pub fn number(bytes: &[u8]) -> u64 {
+    let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
+    match cfg!(target_endian = "big") {
+        true => bytes.iter().fold(0, append),
+        false => bytes.iter().rev().fold(0, append),
+    }
 }
 
 impl<C: Contents + ?Sized> Reader<'_, C> {

@@ -1,16 +1,62 @@
 //! A program that starts, and is stopped by its loader, `env` or the processor.
 
-use crate::exec::error::{LocatedError, StartupError};
+use super::cpu_level::CpuLevel;
+use crate::exec::error::{ExecError, FailedPath, LocatedError};
+use crate::model::{Cause, RawName};
 
-pub(super) fn startup_error(
-    name: &str,
-    error: &StartupError,
-    describe: fn(&LocatedError) -> (String, String),
-) -> (String, String) {
+pub enum StartupError {
+    MissingLibrary {
+        library: RawName,
+        /// Whether the caller's `LD_LIBRARY_PATH` is known.
+        is_path_known: bool,
+        /// What is wrong with a file of that name, if there is one.
+        unusable: Option<Box<LocatedError>>,
+    },
+    LibraryVersion {
+        version: RawName,
+        library: FailedPath,
+    },
+    CpuLevel {
+        needed: CpuLevel,
+        host: CpuLevel,
+    },
+    GoCpuLevel {
+        needed: CpuLevel,
+        host: CpuLevel,
+    },
+    IllegalInstruction {
+        host: Option<CpuLevel>,
+    },
+    MissingCommand {
+        command: RawName,
+        /// The `PATH` that was searched, unless the command has a slash.
+        path: Option<RawName>,
+        is_path_known: bool,
+        unusable: Option<Box<LocatedError>>,
+    },
+}
+
+impl StartupError {
+    /// The same, as an error of the file `subject`.
+    pub fn at(self, subject: &FailedPath) -> Box<LocatedError> {
+        let (cause, statuses): (_, &[_]) = match self {
+            Self::MissingLibrary { .. } => (Cause::MissingLibrary, &[127]),
+            Self::LibraryVersion { .. } => (Cause::LibraryVersion, &[1]),
+            Self::CpuLevel { .. } => (Cause::CpuLevel, &[127]),
+            Self::GoCpuLevel { .. } => (Cause::CpuLevel, &[1]),
+            Self::IllegalInstruction { .. } => (Cause::CpuLevel, &[]),
+            Self::MissingCommand { .. } => (Cause::MissingCommand, &[126, 127]),
+        };
+        let (detail, remedy) = describe(&subject.name(), &self);
+        subject.clone().with_error(ExecError::Startup { cause, detail, remedy, statuses })
+    }
+}
+
+fn describe(name: &str, error: &StartupError) -> (String, String) {
     const REBUILD: &str = "Install a build for older processors (GOAMD64=v1 for Go, -march=x86-64 \
                            for C), or give a virtual machine its host's processor model";
     let cannot_use = |what: String, fault: &LocatedError| {
-        let (detail, remedy) = describe(fault);
+        let (detail, remedy) = fault.describe_as_dependency();
         (format!("{name} needs {what}, which cannot be used: {detail}"), remedy)
     };
     match error {

@@ -26,12 +26,12 @@ impl Environment {
     pub fn parse(environ: &[u8]) -> Self {
         let value = |name: &str| {
             let mut variables = environ.split(|&byte| byte == 0);
-            variables.find_map(|it| it.strip_prefix(name.as_bytes())).map(RawName::from_bytes)
+            variables.find_map(|entry| entry.strip_prefix(name.as_bytes())).map(RawName::from_bytes)
         };
         Self {
             is_known: true,
             path: value("PATH=").unwrap_or_else(|| RawName::new(DEFAULT_PATH)),
-            library_path: value("LD_LIBRARY_PATH=").filter(|it| !it.as_bytes().is_empty()),
+            library_path: value("LD_LIBRARY_PATH=").filter(|list| !list.as_bytes().is_empty()),
             preload: value("LD_PRELOAD="),
         }
     }

@@ -7,8 +7,8 @@ use object::NativeEndian;
 use object::elf::{self, FileHeader64};
 use object::read::elf::NoteIterator;
 
-use super::contents::Contents;
-use super::elf::Program;
+use crate::exec::format::Contents;
+use crate::exec::format::elf::Program;
 
 /// Go's own tools look for its build information within this many bytes of a data segment.
 const GO_DATA: usize = 64 << 10;
@@ -20,15 +20,15 @@ pub struct CpuLevel(pub u32);
 impl CpuLevel {
     #[cfg(target_arch = "x86_64")]
     pub fn of_host() -> Option<Self> {
-        macro_rules! with_error {
+        macro_rules! has_all {
             ($($feature:tt)+) => { $(std::arch::is_x86_feature_detected!($feature))&&+ };
         }
         let levels = [
-            with_error!("cmpxchg16b" "popcnt" "sse3" "ssse3" "sse4.1" "sse4.2"),
-            with_error!("avx" "avx2" "bmi1" "bmi2" "f16c" "fma" "lzcnt" "movbe"),
-            with_error!("avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl"),
+            has_all!("cmpxchg16b" "popcnt" "sse3" "ssse3" "sse4.1" "sse4.2"),
+            has_all!("avx" "avx2" "bmi1" "bmi2" "f16c" "fma" "lzcnt" "movbe"),
+            has_all!("avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl"),
         ];
-        Some(Self(1 + levels.into_iter().take_while(|&with_error| with_error).count() as u32))
+        Some(Self(1 + levels.into_iter().take_while(|&has_level| has_level).count() as u32))
     }
 
     #[cfg(not(target_arch = "x86_64"))]
@@ -54,7 +54,7 @@ impl CpuLevel {
     /// From `GOAMD64`, which Go's runtime enforces.
     pub fn of_go(program: &Program, file: &(impl Contents + ?Sized)) -> Option<Self> {
         const SETTING: &[u8] = b"\nbuild\tGOAMD64=v";
-        let data = program.segments(elf::PT_LOAD).filter(|it| it.flags & elf::PF_W != 0);
+        let data = program.segments(elf::PT_LOAD).filter(|segment| segment.flags & elf::PF_W != 0);
         data.take(MAX_SEGMENTS).find_map(|segment| {
             let bytes = file.read_long(segment.offset, GO_DATA).ok()?;
             let info = &bytes[memmem::find(&bytes, b"\xff Go buildinf:")?..];

@@ -4,17 +4,14 @@
 use std::iter;
 use std::path::{Path, PathBuf};
 
-use super::binprm::Started;
-use super::node::ExecFile;
-use super::prediction::Result;
-use super::walk::Walker;
-use crate::exec::Environment;
-use crate::exec::error::{ExecError, FailedPath, LocatedError, StartupError};
-use crate::exec::format::dynamic::{self, Dynamic};
-use crate::exec::format::ld_so::{self, LoaderKind};
-use crate::exec::format::{
-    self, Architecture, Contents, CpuLevel, FileHeaders, Format, FormatError,
-};
+use super::Environment;
+use super::cpu_level::CpuLevel;
+use super::dynamic::{self, Dynamic};
+use super::error::StartupError;
+use super::ld_so::{self, LoaderKind};
+use crate::exec::error::{ExecError, FailedPath, LocatedError};
+use crate::exec::format::{self, Architecture, Contents, FileHeaders, Format, FormatError};
+use crate::exec::predict::{ExecFile, Result, Started, Walker};
 use crate::model::{Cause, RawName};
 
 const MAX_OBJECTS: usize = 256;
@@ -85,7 +82,7 @@ impl<'w, 'a> Search<'w, 'a> {
         let configuration = read_if_present(walker, &configuration)?;
         let architecture = program.elf.architecture;
         let objects =
-            [&program.file, loader].map(|it| SharedObject::read(it, &it.path, architecture));
+            [&program.file, loader].map(|file| SharedObject::read(file, &file.path, architecture));
         let objects = objects.into_iter().collect::<Step<_>>().map_err(|_| Stop::CannotTell)?;
         Ok(Self { walker, environment, architecture, kind, configuration, objects, lookups: 0 })
     }
@@ -98,7 +95,7 @@ impl<'w, 'a> Search<'w, 'a> {
                 read_if_present(self.walker, "/etc/ld.so.preload".as_ref())?.iter().flatten(),
             );
         }
-        for name in preload.split(|byte| b": \t\n".contains(byte)).filter(|it| !it.is_empty()) {
+        for name in preload.split(|byte| b": \t\n".contains(byte)).filter(|name| !name.is_empty()) {
             // The loader goes on without one that it cannot find.
             if let Err(Stop::CannotTell) = self.load(0, &RawName::from_bytes(name)) {
                 return Err(Stop::CannotTell);
@@ -111,15 +108,14 @@ impl<'w, 'a> Search<'w, 'a> {
             next += 1;
         }
         let LoaderKind::Glibc { checks_cpu_level, .. } = self.kind else { return Ok(()) };
-        let errors = self.objects.iter().filter_map(|it| Some((it, self.missing_version(it)?)));
+        let errors =
+            self.objects.iter().filter_map(|object| Some((object, self.missing_version(object)?)));
         let levels = self.objects.iter().filter(|_| checks_cpu_level).filter_map(|object| {
             let (needed, host) = object.cpu_level.zip(CpuLevel::of_host())?;
             (needed > host).then_some((object, StartupError::CpuLevel { needed, host }))
         });
         match errors.chain(levels).next() {
-            Some((object, error)) => {
-                Err(Stop::Fault(object.subject.clone().with_error(error.into())))
-            }
+            Some((object, error)) => Err(Stop::Fault(error.at(&object.subject))),
             None => Ok(()),
         }
     }
@@ -137,7 +133,8 @@ impl<'w, 'a> Search<'w, 'a> {
 
     /// Loads the library `name`, which the object at `parent` needs.
     fn load(&mut self, parent: usize, name: &RawName) -> Step<()> {
-        let is_built_in = MUSL_BUILT_IN.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()));
+        let is_built_in =
+            MUSL_BUILT_IN.iter().any(|own| name.as_bytes().starts_with(own.as_bytes()));
         if self.loaded(name).is_some() || is_built_in && !self.is_glibc() {
             return Ok(());
         }
@@ -174,12 +171,14 @@ impl<'w, 'a> Search<'w, 'a> {
                 _ => unusable = unusable.or(Some(fault)),
             }
         }
-        if let Some(fault) = unusable.take_if(|it| it.problem.code().0 == Cause::SecurityModule) {
+        if let Some(fault) =
+            unusable.take_if(|fault| fault.problem.code().0 == Cause::SecurityModule)
+        {
             return Err(Stop::Fault(fault));
         }
         let is_path_known = self.environment.is_known;
         let error = StartupError::MissingLibrary { library: name.clone(), is_path_known, unusable };
-        Err(Stop::Fault(self.objects[parent].subject.clone().with_error(error.into())))
+        Err(Stop::Fault(error.at(&self.objects[parent].subject)))
     }
 
     /// The paths to try, in order. `None` is one that cannot be worked out.
@@ -188,31 +187,34 @@ impl<'w, 'a> Search<'w, 'a> {
         if name.as_bytes().contains(&b'/') {
             return vec![needer.expand(name.as_bytes())];
         }
-        let chain = iter::successors(Some(needer), |it| self.objects.get(it.parent?));
+        let chain = iter::successors(Some(needer), |object| self.objects.get(object.parent?));
         let from_environment = self.objects[0].directories(&self.environment.library_path);
         let file_in = |directory: Option<PathBuf>| Some(directory?.join(name.as_path()));
         let LoaderKind::Glibc { default_directories, .. } = &self.kind else {
-            let inherited = chain.flat_map(|it| {
-                it.directories(&it.dynamic.runpath).chain(it.directories(&it.dynamic.rpath))
+            let inherited = chain.flat_map(|object| {
+                let Dynamic { runpath, rpath, .. } = &object.dynamic;
+                object.directories(runpath).chain(object.directories(rpath))
             });
             let system = self.configuration.as_deref().unwrap_or(MUSL_DEFAULT_PATH);
-            let system = system.split(|byte| b":\n".contains(byte)).map(|it| needer.expand(it));
+            let system =
+                system.split(|byte| b":\n".contains(byte)).map(|entry| needer.expand(entry));
             let all = from_environment.chain(inherited).chain(system);
-            let all = all.filter(|it| it.as_deref() != Some(Path::new("")));
+            let all = all.filter(|directory| directory.as_deref() != Some(Path::new("")));
             return all.map(file_in).take(MAX_LOOKUPS).collect();
         };
 
         let Dynamic { runpath, skips_default_directories, .. } = &needer.dynamic;
         let inherited = chain.filter(|_| runpath.is_none());
-        let inherited = inherited.flat_map(|it| it.directories(&it.dynamic.rpath));
+        let inherited = inherited.flat_map(|object| object.directories(&object.dynamic.rpath));
         let own = inherited.chain(from_environment).chain(needer.directories(runpath));
         let defaults = default_directories.iter().map(RawName::as_path);
         let is_allowed = |path: &Path| {
-            !skips_default_directories || !defaults.clone().any(|it| path.starts_with(it))
+            !skips_default_directories || !defaults.clone().any(|default| path.starts_with(default))
         };
         let cached = ld_so::cached_paths(self.configuration.as_deref().unwrap_or_default(), name);
-        let cached = cached.map(|it| it.as_path().to_owned()).filter(|it| is_allowed(it));
-        let defaults = defaults.clone().filter(|it| is_allowed(it)).map(|it| Some(it.to_owned()));
+        let cached = cached.map(|path| path.as_path().to_owned()).filter(|path| is_allowed(path));
+        let defaults =
+            defaults.clone().filter(|path| is_allowed(path)).map(|path| Some(path.to_owned()));
         let own = own.flat_map(with_subdirectories).map(file_in);
         let defaults = defaults.flat_map(with_subdirectories).map(file_in);
         own.chain(cached.map(Some)).chain(defaults).take(MAX_LOOKUPS).collect()
@@ -223,8 +225,9 @@ impl<'w, 'a> Search<'w, 'a> {
         object.dynamic.required_versions.iter().find_map(|(name, versions)| {
             let library = self.loaded(name)?;
             let defined = &library.dynamic.defined_versions;
-            let missing = versions.iter().filter(|it| !defined.is_empty() && !defined.contains(it));
-            let version = missing.max_by_key(|it| version_numbers(it))?.clone();
+            let missing =
+                versions.iter().filter(|version| !defined.is_empty() && !defined.contains(version));
+            let version = missing.max_by_key(|version| version_numbers(version))?.clone();
             Some(StartupError::LibraryVersion { version, library: library.subject.clone() })
         })
     }
@@ -250,7 +253,7 @@ impl SharedObject {
             subject: file.subject.clone(),
             origin: path
                 .parent()
-                .filter(|it| !it.as_os_str().is_empty())
+                .filter(|parent| !parent.as_os_str().is_empty())
                 .unwrap_or(Path::new("."))
                 .to_owned(),
             name: None,
@@ -277,7 +280,7 @@ impl SharedObject {
 
 /// glibc prefers a build for this processor. Before 2.37 it also knew `tls` and the like.
 fn with_subdirectories(directory: Option<PathBuf>) -> impl Iterator<Item = Option<PathBuf>> {
-    let levels = (2..=CpuLevel::of_host().map_or(0, |it| it.0)).rev();
+    let levels = (2..=CpuLevel::of_host().map_or(0, |level| level.0)).rev();
     let names = levels.map(|level| format!("glibc-hwcaps/{}", CpuLevel(level)));
     let names = names.chain(["", "tls", std::env::consts::ARCH].map(String::from));
     names.map(move |name| Some(directory.as_ref()?.join(name)))
@@ -285,11 +288,11 @@ fn with_subdirectories(directory: Option<PathBuf>) -> impl Iterator<Item = Optio
 
 /// Sorts `GLIBC_2.9` before `GLIBC_2.34`.
 fn version_numbers(version: &RawName) -> Vec<u32> {
-    version.to_string().split(['_', '.']).filter_map(|it| it.parse().ok()).collect()
+    version.to_string().split(['_', '.']).filter_map(|part| part.parse().ok()).collect()
 }
 
 fn contents(file: &ExecFile) -> Step<Vec<u8>> {
-    let read = FileHeaders::of(&file.file).and_then(|it| it.read_long(0, MAX_FILE_SIZE));
+    let read = FileHeaders::of(&file.file).and_then(|file| file.read_long(0, MAX_FILE_SIZE));
     read.map_err(|_| Stop::CannotTell)
 }
 
