@@ -22,7 +22,8 @@ impl OomCounter {
         let path_for = |controller| {
             let mut lines =
                 text.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
-            let (_, path) = lines.find(|(list, _)| list.split(',').any(|it| it == controller))?;
+            let (_, path) =
+                lines.find(|(list, _)| list.split(',').any(|name| name == controller))?;
             // `..` leads out of our cgroup namespace, and so out of what is mounted here.
             Some(Path::new(path)).filter(|path| !path.starts_with(".."))
         };

@@ -19,6 +19,7 @@ suite! {
     a_driver_that_starts_and_ends_badly_stands_out,
     an_unsupported_verb_is_no_failure,
     a_removed_plugin_is_neither_failing_nor_well,
+    a_change_shows_what_differs,
     pods_are_named_and_kept_apart,
     a_fault_that_is_only_partly_known_can_be_cured_too,
     an_unknown_outcome_neither_cures_nor_blames,
@@ -245,6 +246,42 @@ fn a_removed_plugin_is_neither_failing_nor_well() {
     records.push(attempt(3, NOBODY, DRIVER, "missing-file"));
     write(LOG, records);
     assert_eq!(summary(&[])["drivers"][0]["state"], "failing");
+}
+
+fn a_change_shows_what_differs() {
+    let facts = |mode: &str, owner: u32, digest: &str| json!({"mode": mode, "owner": owner, "group": 0, "size": 9, "sha256": digest.repeat(64)});
+    let change = |second, path: &str, change: &str, mut now: Value, was: Value| {
+        (now["path"], now["change"], now["was"]) = (path.into(), change.into(), was);
+        event(second, "change", now)
+    };
+    let [first, other, private] = [("0550", 0, "a"), ("0550", 0, "b"), ("0700", 7, "b")]
+        .map(|(mode, owner, digest)| facts(mode, owner, digest));
+    write(
+        LOG,
+        [
+            change(1, DRIVER, "installed", first.clone(), Value::Null),
+            change(2, DRIVER, "replaced", first.clone(), first.clone()),
+            change(3, DRIVER, "replaced", other.clone(), first),
+            change(4, DRIVER, "permissions", private, other),
+            attempt(5, NOBODY, DRIVER, "ok"),
+            change(
+                6,
+                "nodeagent~uds",
+                "permissions",
+                json!({"mode": "0700"}),
+                json!({"mode": "0755"}),
+            ),
+            change(7, "nodeagent~uds/scratch", "removed", json!({}), facts("0644", 0, "c")),
+            attempt(8, NOBODY, DRIVER, "no-search"),
+        ],
+    );
+    log(&[])
+        .says("was installed (mode 0550, owner 0:0, size 9, sha256 aaaaaaaaaaaa)")
+        .says("was replaced (same contents)")
+        .says("was replaced (sha256 aaaaaaaaaaaa to bbbbbbbbbbbb)")
+        .says("had its permissions changed (mode 0550 to 0700, owner 0:0 to 7:0)");
+    log(&["--summary"]).says("began after its directory had its permissions changed (mode 0700)");
+    assert_eq!(summary(&[])["removed"], json!([]));
 }
 
 fn pods_are_named_and_kept_apart() {

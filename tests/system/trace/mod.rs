@@ -93,7 +93,7 @@ fn judges_the_reply_to_each_verb() {
     ] {
         let driver = install("x", commands);
         let line = trace.of(|| call(&format!("{driver} {verb}")));
-        let verb = Some(verb).filter(|it| !it.starts_with('-'));
+        let verb = Some(verb).filter(|verb| !verb.starts_with('-'));
         has(&line, json!({"path": "a~x/x", "verb": verb, "cause": cause, "errno": null}));
         assert_eq!(line["remedy"].is_null(), cause == "ok", "{line:#}");
     }
@@ -279,7 +279,7 @@ fn finds_a_call_by_any_path() {
     let container = Container::binding("mnt");
     wait_until("a call through the mount", || {
         assert_eq!(exec_as(STRANGER, "mnt/a~x/x").map_err(errno_name), Err("EACCES".into()));
-        trace.calls().iter().any(|it| it["uid"] == STRANGER && it["cause"] == "no-permission")
+        trace.calls().iter().any(|line| line["uid"] == STRANGER && line["cause"] == "no-permission")
     });
     trace.stop();
     let trace = Trace::start(&["--json"]);
@@ -311,12 +311,12 @@ fn follows_a_plugin_that_calls_another() {
     let outer = install("outer", &format!("a=$({tool}); b=$({inner} attach); exec {inner} detach"));
     let trace = start();
     call(&format!("{outer} mount"));
-    let calls = wait_for("four calls", || Some(trace.calls()).filter(|it| it.len() == 4));
+    let calls = wait_for("four calls", || Some(trace.calls()).filter(|calls| calls.len() == 4));
     let reply = "{\"status\":\"Success\"}\n";
     for (verb, stdout) in
         [(Some("mount"), reply), (None, ""), (Some("attach"), reply), (Some("detach"), reply)]
     {
-        let line = calls.iter().find(|it| it["verb"].as_str() == verb).unwrap();
+        let line = calls.iter().find(|line| line["verb"].as_str() == verb).unwrap();
         has(line, json!({"stdout": stdout, "status": 0, "cause": "ok"}));
     }
 }
@@ -380,7 +380,8 @@ fn leaves_nothing_attached() {
     let descriptors = wait_for("a child that waits", || {
         exec("source/absent").unwrap_err();
         let child = thread_files(trace.0.id(), "children").next()?;
-        Some(call(&format!("ls -l /proc/{}/fd", child.trim()))).filter(|it| it.contains("socket:"))
+        Some(call(&format!("ls -l /proc/{}/fd", child.trim())))
+            .filter(|listing| listing.contains("socket:"))
     });
     assert!(!descriptors.contains("bpf"), "{descriptors}");
     mount.signal(rustix::process::Signal::CONT);
@@ -424,11 +425,11 @@ fn names_what_the_kubelet_rejects() {
     };
     for (name, _, cause) in drivers {
         let path = format!("example~{name}/{name}");
-        let line = wait_for_call(&|it| it["verb"] == "mount" && it["path"] == path);
+        let line = wait_for_call(&|line| line["verb"] == "mount" && line["path"] == path);
         has(&line, json!({"cause": cause, "caller": "kubelet", "unit": "kubelet.service"}));
     }
     // Its image has no shell.
-    let line = wait_for_call(&|it| it["uid"] == NOBODY);
+    let line = wait_for_call(&|line| line["uid"] == NOBODY);
     has(&line, json!({"verb": "init", "errno": "ENOENT", "cause": "missing-interpreter"}));
     mentions(&line, "pod", "kube-system/kube-controller-manager");
 }

@@ -76,7 +76,7 @@ fn write(out: &mut dyn Write, plan: &GrantPlan) -> io::Result<()> {
     }
     for proposal in &plan.grants {
         writeln!(out)?;
-        proposal.evidence.iter().try_for_each(|it| write_evidence(out, "# ", it))?;
+        proposal.evidence.iter().try_for_each(|evidence| write_evidence(out, "# ", evidence))?;
         write!(out, "{}", policy_file::grant_to_toml(&proposal.grant))?;
     }
     for evidence in plan.declined.iter().take(MAX_DECLINED) {

@@ -91,6 +91,9 @@ pub struct LastChange {
     pub time: Timestamp,
     pub change: Changed,
     pub mode: Option<String>,
+    /// False for a file beside a plugin, such as a scratch file.
+    #[serde(skip)]
+    pub(super) may_be_plugin: bool,
     #[serde(skip)]
     pub(super) position: Position,
 }
@@ -100,6 +103,8 @@ pub struct LastChange {
 pub enum Changed {
     PolicyReloaded,
     DaemonStarted,
+    /// The mode, owner or ACL of the directory that the plugin is in.
+    DirectoryPermissions,
     #[serde(untagged)]
     Driver(ChangeKind),
 }
@@ -199,31 +204,33 @@ impl DriverSummary {
         }
     }
 
+    fn unresolved(&mut self) -> impl Iterator<Item = &mut FailureSummary> {
+        self.failures.iter_mut().filter(|failure| failure.resolved.is_none())
+    }
+
     pub(super) fn resolve(&mut self, time: Timestamp) {
-        self.failures.iter_mut().filter(|it| it.resolved.is_none()).for_each(|it| it.resolve(time));
+        self.unresolved().for_each(|failure| failure.resolve(time));
     }
 
     /// For a good call that may have been by the same caller. An exec shows nothing about exits.
     pub(super) fn resolve_by(&mut self, record: &Record) {
         let is_exit = matches!(record.event, Event::Exit(_));
-        for it in
-            self.failures.iter_mut().filter(|it| it.resolved.is_none() && it.is_exit == is_exit)
-        {
-            if it.verb.is_none() || it.verb.as_deref() == record.verb() {
-                it.resolve(record.time);
+        for failure in self.unresolved().filter(|failure| failure.is_exit == is_exit) {
+            if failure.verb.is_none() || failure.verb.as_deref() == record.verb() {
+                failure.resolve(record.time);
             }
         }
     }
 
-    /// Works out `state`, given where the file was `removed`, if it is gone.
+    /// Works out `state`. `removed` is the position of the file's removal, if the file is gone.
     pub(super) fn conclude(&mut self, removed: Option<Position>) {
         self.failures.sort_by_key(|failure| failure.position);
-        for it in self.failures.iter_mut().filter(|it| it.resolved.is_none()) {
-            if removed.is_some_and(|removed| it.is_exit || it.position < removed) {
-                it.state = DriverState::Removed;
+        for failure in self.unresolved() {
+            if removed.is_some_and(|removed| failure.is_exit || failure.position < removed) {
+                failure.state = DriverState::Removed;
             }
         }
-        let states = self.failures.iter().map(|it| it.state);
+        let states = self.failures.iter().map(|failure| failure.state);
         self.state = states.chain(removed.map(|_| DriverState::Removed)).min().unwrap_or_default();
     }
 

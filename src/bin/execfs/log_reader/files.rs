@@ -77,7 +77,8 @@ pub fn open(path: &Path, warn: fn(String)) -> Result<Vec<InputFile>> {
 /// twice, execfs and logrotate have each kept a series, and only times can relate the two.
 fn order_by_number(files: &mut [InputFile]) {
     let mut numbers = HashSet::new();
-    let is_one_series = files.iter().filter_map(|it| it.number).all(|it| numbers.insert(it));
+    let is_one_series =
+        files.iter().filter_map(|file| file.number).all(|number| numbers.insert(number));
     let series = |file: &InputFile| file.number.map(|_| is_one_series || file.is_compressed());
     for first in 0..files.len() {
         for second in first + 1..files.len() {
@@ -114,7 +115,7 @@ impl Suffix {
             Some((stamp, end @ ("gz" | "xz" | "zst" | "bz2"))) => (stamp, Some(end)),
             _ => (suffix, None),
         };
-        let is_date = |date: &str| date.split('-').all(|file| file.parse::<u64>().is_ok());
+        let is_date = |date: &str| date.split('-').all(|part| part.parse::<u64>().is_ok());
         let suffix = match stamp.split_at_checked(1)? {
             (".", HISTORY_SUFFIX) => Self::History,
             (".", number) => Self::Numbered(cmp::Reverse(number.parse().ok()?)),
@@ -211,7 +212,10 @@ impl InputFile {
         let first = (files.iter().position(|file| file.is_copy_of(self)))
             .or_else(|| files.iter().position(|file| !file.is_history && is_newer(file)));
         files.drain(..first.unwrap_or(files.len().saturating_sub(1)));
-        files.iter_mut().filter(|file| file.is_copy_of(self)).for_each(|it| it.read = self.read);
+        files
+            .iter_mut()
+            .filter(|file| file.is_copy_of(self))
+            .for_each(|copy| copy.read = self.read);
         files
     }
 

@@ -31,7 +31,7 @@ impl Filter {
         self.has_time(record)
             && self.has_caller_and_path(record)
             && (!must_fail || event.failure().is_some())
-            && (self.causes.is_empty() || event.cause().is_some_and(|it| self.has_cause(&it)))
+            && (self.causes.is_empty() || event.cause().is_some_and(|cause| self.has_cause(&cause)))
     }
 
     /// A summary needs more records than it shows: a success or a reload may end a failure.
@@ -80,11 +80,12 @@ impl Filter {
     }
 
     fn has_path(&self, record: &Record) -> bool {
-        self.paths.is_empty() || record.path().is_some_and(|it| self.has_file(&record.mount, it))
+        self.paths.is_empty()
+            || record.path().is_some_and(|path| self.has_file(&record.mount, path))
     }
 
     pub fn has_file(&self, mount: &RawName, path: &RawName) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|it| it.matches(mount, path))
+        self.paths.is_empty() || self.paths.iter().any(|filter| filter.matches(mount, path))
     }
 }
 
@@ -96,7 +97,8 @@ pub struct PathFilter {
 
 impl PathFilter {
     pub fn new(path: &Path) -> Self {
-        let literal: PathBuf = path.components().filter(|it| *it != Component::CurDir).collect();
+        let literal: PathBuf =
+            path.components().filter(|part| *part != Component::CurDir).collect();
         Self { glob: literal.to_str().and_then(|glob| glob::Pattern::new(glob).ok()), literal }
     }
 

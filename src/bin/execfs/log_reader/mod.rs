@@ -203,7 +203,7 @@ impl LogReader {
                 let is_short = |name: &RawName| name.as_bytes().len() <= MAX_NAME_BYTES;
                 let exe = exec.caller.exe.clone().filter(is_short);
                 let workload =
-                    Some(&exec.caller.workload).filter(|it| it.bytes() <= MAX_NAME_BYTES);
+                    Some(&exec.caller.workload).filter(|names| names.bytes() <= MAX_NAME_BYTES);
                 let workload = workload.cloned().unwrap_or_default();
                 let for_pod = exec.for_pod.clone().filter(is_short);
                 let started_by = StartedBy { uid: record.uid(), verb, for_pod, exe, workload };

@@ -3,18 +3,21 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use jiff::Timestamp;
 use lru::LruCache;
 use serde::Serialize;
 
 use super::driver::{Changed, DriverState, DriverSummary, LastChange, Position};
-use crate::log::record::{ChangeKind, Event, Record};
+use crate::log::record::{Change, ChangeKind, Event, Record};
 use crate::model::{Outcome, RawName, Uid, Workload};
 
 /// Roughly what the drivers may take up. On reaching it, the less busy half is dropped.
 const MAX_BYTES: usize = 8 << 20;
-const MAX_CHANGES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MAX_CHANGES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// The daemon logs changes two levels deep. A longer path could only use up memory.
+const MAX_CHANGED_PATH_BYTES: usize = 512;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
@@ -55,13 +58,14 @@ impl Summary {
     pub fn mark_hung(&mut self, is_hung: impl Fn(&DriverSummary) -> bool) {
         self.drivers
             .iter_mut()
-            .filter(|it| is_hung(it))
-            .for_each(|it| it.state = DriverState::Hung);
+            .filter(|driver| is_hung(driver))
+            .for_each(|driver| driver.state = DriverState::Hung);
         self.sort();
     }
 
     fn sort(&mut self) {
-        self.drivers.sort_by_key(|it| (it.state, Reverse(it.failed + it.failed_exits)));
+        self.drivers
+            .sort_by_key(|driver| (driver.state, Reverse(driver.failed + driver.failed_exits)));
     }
 }
 
@@ -98,7 +102,8 @@ impl SummaryBuilder {
         let summary = &mut self.summary;
         summary.first = Some(summary.first.map_or(time, |first| first.min(time)));
         summary.last = summary.last.max(Some(time));
-        let policy = |change| Some(LastChange { time, change, mode: None, position });
+        let policy =
+            |change| Some(LastChange { time, change, mode: None, may_be_plugin: false, position });
         match &record.event {
             Event::Exec(exec) => {
                 summary.execs += 1;
@@ -106,10 +111,16 @@ impl SummaryBuilder {
                 self.add_call(record, &exec.path);
             }
             Event::Exit(exit) => self.add_call(record, &exit.path),
-            Event::Change(it) => {
-                let change = Changed::Driver(it.change);
-                let last = LastChange { time, change, mode: it.now.mode.clone(), position };
-                self.driver_changes.put(it.path.clone(), last);
+            Event::Change(change) if change.path.as_bytes().len() > MAX_CHANGED_PATH_BYTES => {}
+            Event::Change(change) => {
+                let last = LastChange {
+                    time,
+                    change: Changed::Driver(change.change),
+                    mode: change.now.mode.clone(),
+                    may_be_plugin: may_be_plugin(change),
+                    position,
+                };
+                self.driver_changes.put(change.path.clone(), last);
             }
             Event::Reload { error: None, .. } => {
                 self.policy_change = policy(Changed::PolicyReloaded)
@@ -122,26 +133,36 @@ impl SummaryBuilder {
     }
 
     pub fn finish(mut self) -> Summary {
-        for drivers in self.drivers.into_values() {
-            let starts = Vec::from_iter(drivers.keys().map(|it| last_start_below(&drivers, it)));
+        for drivers in std::mem::take(&mut self.drivers).into_values() {
+            let starts =
+                Vec::from_iter(drivers.keys().map(|path| last_start_below(&drivers, path)));
             for (mut driver, start) in drivers.into_values().zip(starts) {
                 if let Some((_, time)) = start.filter(|&(position, _)| position > driver.last_exec)
                 {
                     driver.resolve(time);
                 }
-                let removal = self.driver_changes.peek(&driver.path).filter(|it| is_removal(it));
-                driver.conclude(removal.map(|it| it.position));
-                let is_refused =
-                    driver.failures.iter().any(|it| it.is_unresolved() && it.cause.is_refusal());
-                let policy = self.policy_change.as_ref().filter(|_| is_refused);
-                let changes = [self.driver_changes.peek(&driver.path), policy];
+                let removal =
+                    self.driver_changes.peek(&driver.path).filter(|change| is_removal(change));
+                driver.conclude(removal.map(|change| change.position));
+                let is_refused = driver
+                    .failures
+                    .iter()
+                    .any(|failure| failure.is_unresolved() && failure.cause.is_refusal());
+                let access = access_change(&self.driver_changes, &self.policy_change, &driver.path);
+                let changes = [
+                    self.driver_changes.peek(&driver.path),
+                    access.as_ref().filter(|_| is_refused),
+                ];
                 driver.changed_since = latest(changes, Some(driver.last_exec)).filter(|_| {
                     matches!(driver.state, DriverState::Failing | DriverState::Removed)
                 });
                 self.summary.drivers.push(driver);
             }
         }
-        let removed = self.driver_changes.iter().filter(|(_, change)| is_removal(change));
+        let removed = self
+            .driver_changes
+            .iter()
+            .filter(|(_, change)| is_removal(change) && change.may_be_plugin);
         self.summary.removed = removed.map(|(path, _)| path.clone()).collect();
         self.summary.sort();
         self.summary
@@ -154,7 +175,9 @@ impl SummaryBuilder {
             // A line does not name its caller in full if that was not inspected, or has been
             // rotated away. Any call that may be by the same caller ends such a failure.
             for vague in [(None, None), (key.0, None)].iter().filter(|vague| **vague != key) {
-                if let Some(driver) = self.drivers.get_mut(vague).and_then(|it| it.get_mut(path)) {
+                if let Some(driver) =
+                    self.drivers.get_mut(vague).and_then(|by_path| by_path.get_mut(path))
+                {
                     driver.resolve_by(record);
                 }
             }
@@ -171,10 +194,10 @@ impl SummaryBuilder {
             None => (drivers.entry(path.clone()).or_insert(DriverSummary::new(record, path)), true),
         };
         let last_change = |since: Option<Position>| {
-            // A policy can cause only a refusal, and only if there was an exec before it.
-            let policy = self.policy_change.as_ref();
-            let policy = policy.filter(|_| since.is_some() && cause.is_refusal());
-            latest([self.driver_changes.peek(path), policy], since)
+            // A change of access can cause only a refusal, and only if there was an exec before it.
+            let access = access_change(&self.driver_changes, &self.policy_change, path);
+            let access = access.filter(|_| since.is_some() && cause.is_refusal());
+            latest([self.driver_changes.peek(path), access.as_ref()], since)
         };
         if driver.add(record, self.position, &cause, last_change) || is_new {
             self.bytes += driver.bytes();
@@ -204,6 +227,29 @@ impl SummaryBuilder {
             }
         }
     }
+}
+
+/// A line does not say what the file is. Those of execfs 0.1 have no `was`, and are all of plugins.
+fn may_be_plugin(change: &Change) -> bool {
+    let is_hidden =
+        change.path.as_path().iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
+    let is_executable =
+        |mode: &str| u32::from_str_radix(mode, 8).is_ok_and(|mode| mode & 0o111 != 0);
+    !is_hidden && change.was.as_ref().and_then(|was| was.mode.as_deref()).is_none_or(is_executable)
+}
+
+/// The last change to the policy, or to the permissions of the directory that `plugin` is in.
+fn access_change(
+    changes: &LruCache<RawName, LastChange>,
+    policy: &Option<LastChange>,
+    plugin: &RawName,
+) -> Option<LastChange> {
+    let directory = plugin.as_path().parent().filter(|path| !path.as_os_str().is_empty());
+    let directory = changes.peek(&RawName::new(directory.unwrap_or(Path::new("."))));
+    let directory = directory
+        .filter(|last| matches!(last.change, Changed::Driver(ChangeKind::Permissions)))
+        .map(|last| LastChange { change: Changed::DirectoryPermissions, ..last.clone() });
+    latest([directory.as_ref(), policy.as_ref()], None)
 }
 
 fn is_removal(change: &LastChange) -> bool {

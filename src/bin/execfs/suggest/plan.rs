@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::needed::{Declined, NeededPaths, advice, exact_glob, grant_for};
 use super::simulate::Simulator;
+use super::{Declined, NeededPaths, advice, exact_glob, grant_for};
 use crate::config::PolicyLimits;
 use crate::log::failure::LoggedCause;
 use crate::log::fold::Repeats;
@@ -70,7 +70,8 @@ impl<'a> GrantPlan<'a> {
             let needed = needed_paths(driver, uid, failure, simulator).and_then(|needed| {
                 // Any user can name any number of paths behind a directory that is closed to it.
                 let globs = needed.paths.iter().map(|glob| glob.to_string().len());
-                let names = driver.exe.iter().chain([&driver.path]).map(|it| it.to_string().len());
+                let names =
+                    driver.exe.iter().chain([&driver.path]).map(|name| name.to_string().len());
                 let used = bytes.entry(uid).or_default();
                 *used += globs.chain(names).sum::<usize>() + 256;
                 if *used > MAX_BYTES_PER_USER {
@@ -125,7 +126,7 @@ fn current_failure(driver: &DriverSummary) -> Option<&FailureSummary> {
     let failing = driver
         .failures
         .iter()
-        .filter(|it| matches!(it.state, DriverState::Failing | DriverState::Removed));
+        .filter(|failure| matches!(failure.state, DriverState::Failing | DriverState::Removed));
     let failing = failing.max_by_key(|failure| !failure.is_exit);
     failing.or_else(|| driver.failures.iter().rfind(|failure| failure.cause.is_refusal()))
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::needed::{Declined, NeededPaths, advice, exact_glob, grant_for};
+use super::{Declined, NeededPaths, advice, exact_glob, grant_for};
 use crate::daemon::client::DaemonClient;
 use crate::daemon::registry::MountRecord;
 use crate::exec::SourceView;
@@ -50,7 +50,8 @@ impl Simulator {
         let root = Credentials::plain(Uid::ROOT, Gid(0));
         let mut files = self.predict_with(&root, workload, path, &[]).on_mount;
         files.dedup();
-        let mut paths: Vec<_> = files.iter().map(|it| exact_glob(it)).collect::<Result<_, _>>()?;
+        let mut paths: Vec<_> =
+            files.iter().map(|file| exact_glob(file)).collect::<Result<_, _>>()?;
         let best = with(&paths);
         let advice = advice(&best.detail, &best.remedy);
         if best == now || !reaches_the_program(&best.cause) {

@@ -7,7 +7,7 @@ use super::words::{self, occurrences, when, when_after};
 use crate::audit::RunningCall;
 use crate::cli::output::{Style, paint};
 use crate::log::failure::LoggedCause;
-use crate::log::record::printable;
+use crate::log::record::{ChangeKind, printable};
 use crate::log_reader::driver::{Changed, DriverState, DriverSummary, FailureSummary, LastChange};
 use crate::log_reader::summary::Summary;
 
@@ -65,8 +65,9 @@ fn caveats(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
     let removed = summary.removed.iter().take(ROWS_PER_USER).map(ToString::to_string);
     let removed = removed.reduce(|all, path| format!("{all}, {path}"));
     let caveats = [
-        removed
-            .map(|it| format!("Removed: {it}. Run `execfs doctor` to see if a consumer needs it.")),
+        removed.map(|paths| {
+            format!("Removed: {paths}. Run `execfs doctor` to see if a consumer needs it.")
+        }),
         (lost > 0).then(|| format!("Records lost before they reached the log: {lost}.")),
         (not_understood > 0).then(|| format!("Records of unknown events: {not_understood}.")),
         (omitted > 0).then(|| format!("Execs of rarely tried paths that are left out: {omitted}.")),
@@ -101,7 +102,7 @@ fn write_driver(out: &mut dyn Write, driver: &DriverSummary) -> io::Result<()> {
         "{state}  {}, by {uid}{}{}",
         paint(Style::Heading, &driver.path),
         program.unwrap_or_default(),
-        driver.workload.describe().map(|it| format!(" in {it}")).unwrap_or_default()
+        driver.workload.describe().map(|place| format!(" in {place}")).unwrap_or_default()
     )?;
     let first = when(driver.first);
     let last = when_after(driver.last, driver.first);
@@ -150,6 +151,9 @@ fn describe_change(LastChange { time, change, mode, .. }: &LastChange) -> String
     let what = match change {
         Changed::PolicyReloaded => "the policy was reloaded".into(),
         Changed::DaemonStarted => "execfs was started".into(),
+        Changed::DirectoryPermissions => {
+            format!("its directory {}", printable(&words::change(ChangeKind::Permissions, mode)))
+        }
         Changed::Driver(kind) => format!("the plugin {}", printable(&words::change(*kind, mode))),
     };
     format!("{what} at {}", when(*time))

@@ -64,7 +64,8 @@ impl Selection {
         let is_present = self.until.is_none() && self.file.is_none();
         let mount = is_present.then(|| locate::mount_with_log(self.dir.as_deref(), log)).flatten();
         let Some(mount) = mount else { return Vec::new() };
-        let mut calls = control::status(mount.device).map(|it| it.running).unwrap_or_default();
+        let mut calls =
+            control::status(mount.device).map(|status| status.running).unwrap_or_default();
         calls.retain(|call| {
             filter.has_caller(Some(call.uid), call.workload.pod.as_ref())
                 && filter.has_file(&RawName::new(&mount.mountpoint), &call.path)

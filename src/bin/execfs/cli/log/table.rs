@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use super::words;
 use crate::cli::output::{Style, paint};
 use crate::log::fold::FoldReport;
-use crate::log::record::{Event, Exec, Exit, Record, Start, printable};
+use crate::log::record::{
+    Change, ChangeKind, Event, Exec, Exit, FileFacts, Record, Start, printable,
+};
 use crate::model::{Outcome, Workload};
 
 pub fn heading(out: &mut dyn Write) -> io::Result<()> {
@@ -64,7 +66,7 @@ fn describe(record: &Record) -> (&'static str, String) {
         },
         Event::Exit(Exit { path, signal, status, duration_ms, explanation, .. }) => {
             let cause =
-                explanation.as_ref().map(|it| format!(": {}", it.cause)).unwrap_or_default();
+                explanation.as_ref().map(|why| format!(": {}", why.cause)).unwrap_or_default();
             match signal {
                 Some(signal) => (
                     "KILLED",
@@ -76,9 +78,7 @@ fn describe(record: &Record) -> (&'static str, String) {
                 ),
             }
         }
-        Event::Change(it) => {
-            ("change", format!("{} {}", it.path, words::change(it.change, &it.now.mode)))
-        }
+        Event::Change(change) => ("change", describe_change(change)),
         Event::Lost { count } => ("LOST", format!("records that did not reach the log: {count}")),
         Event::Start(Start { version, grants, takeover, crashed, .. }) => {
             let how = match (crashed, takeover) {
@@ -99,4 +99,30 @@ fn describe(record: &Record) -> (&'static str, String) {
         }
         Event::Unknown => ("other", "an event from a later release; --json shows it".into()),
     }
+}
+
+/// The facts of a new file, or else those that differ from before.
+fn describe_change(Change { path, change, now, was, .. }: &Change) -> String {
+    let shown = |FileFacts { mode, owner, group, size, sha256 }: &FileFacts| {
+        [
+            ("mode", mode.clone()),
+            ("owner", owner.zip(*group).map(|(owner, group)| format!("{owner}:{group}"))),
+            ("size", size.map(|size| size.to_string())),
+            ("sha256", sha256.as_ref().map(|digest| format!("{digest:.12}"))),
+        ]
+    };
+    let was = was.clone().unwrap_or_default();
+    let is_same_contents = now.sha256.is_some() && now.sha256 == was.sha256;
+    let facts =
+        shown(now).into_iter().zip(shown(&was)).filter_map(|((name, now), (_, was))| {
+            match (now?, was) {
+                (now, None) => Some(format!("{name} {now}")),
+                (now, Some(was)) => (now != was).then(|| format!("{name} {was} to {now}")),
+            }
+        });
+    let reinstall =
+        (is_same_contents && *change == ChangeKind::Replaced).then(|| "same contents".into());
+    let facts = Vec::from_iter(reinstall.into_iter().chain(facts)).join(", ");
+    let what = words::change(*change, &None);
+    if facts.is_empty() { format!("{path} {what}") } else { format!("{path} {what} ({facts})") }
 }

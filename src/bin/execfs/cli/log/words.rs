@@ -55,7 +55,7 @@ pub fn running_calls(calls: &[RunningCall]) -> Vec<String> {
         let RunningCall { path, verb, pid, uid, seconds, workload } = call;
         let verb = verb.as_ref().map(|verb| format!(" {verb}")).unwrap_or_default();
         let pid = pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
-        let place = workload.describe().map(|it| format!(" in {it}")).unwrap_or_default();
+        let place = workload.describe().map(|place| format!(" in {place}")).unwrap_or_default();
         let line = format!("{path}{verb}, by uid {uid}{place}{pid}, for {}", duration(*seconds));
         match call.is_hung() {
             true => paint(Style::Bad, format_args!("hung: {line}; see `execfs doctor`")),
