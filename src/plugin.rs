@@ -202,9 +202,7 @@ impl Protocol {
 
     /// The probe does no work. Any other verb may wait for a device or the network.
     pub fn hung_after(&self, verb: &str) -> Duration {
-        let usual = if self.probe_verb == Some(verb) { 10 } else { 120 };
-        let lowered = std::env::var("EXECFS_HUNG_AFTER").ok().and_then(|text| text.parse().ok());
-        Duration::from_secs(lowered.unwrap_or(usual).min(usual))
+        Duration::from_secs(if self.probe_verb == Some(verb) { 10 } else { 120 })
     }
 
     /// The consumer's time limit that explains a SIGKILL after a call has run for `duration`. The

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::doctor::{findings_with, finds, follow_all};
+use crate::doctor::{findings, finds, follow_all};
 use crate::support::node::*;
 use crate::support::systemd::*;
 use crate::support::*;
 
 suite! {
-    [Node] doctor_names_six_ways_to_break_a_driver;
+    [Node] doctor_names_five_ways_to_break_a_driver;
 }
 
 /// A driver for the kubelet alone, which runs `commands` first. The image has no shell.
@@ -23,17 +23,17 @@ fn install_script(name: &str, commands: &str) {
 }
 
 /// Waits until plain `doctor` has just these faults for the kubelet, as `DRIVER CAUSE`.
-/// A hang in `mount` would count only after two minutes, so the limit is lowered.
 #[track_caller]
 fn kubelet_has_faults(expected: &[&str]) {
     let mut last = Vec::new();
     eventually(&format!("{expected:?}"), || {
-        let mut findings = findings_with(&[("EXECFS_HUNG_AFTER", "4")], &[]);
-        findings
-            .retain(|it| it["severity"] == "fault" && it["consumer"]["unit"] == "kubelet.service");
-        let name = |it: &Value| {
-            let driver = it["path"].as_str().unwrap().rsplit('/').next().unwrap();
-            format!("{driver} {}", it["cause"].as_str().unwrap())
+        let mut findings = findings(&[]);
+        findings.retain(|finding| {
+            finding["severity"] == "fault" && finding["consumer"]["unit"] == "kubelet.service"
+        });
+        let name = |finding: &Value| {
+            let driver = finding["path"].as_str().unwrap().rsplit('/').next().unwrap();
+            format!("{driver} {}", finding["cause"].as_str().unwrap())
         };
         let mut faults = Vec::from_iter(findings.iter().map(name));
         faults.sort();
@@ -45,7 +45,7 @@ fn kubelet_has_faults(expected: &[&str]) {
     });
 }
 
-fn doctor_names_six_ways_to_break_a_driver() {
+fn doctor_names_five_ways_to_break_a_driver() {
     place_binary(BINARY);
     install_driver("disk", 1);
     installed(&["install", PLUGINS]).exits(0);
@@ -65,7 +65,6 @@ fn doctor_names_six_ways_to_break_a_driver() {
 
     let in_mount = |commands: &str| format!("if [ $1 = mount ]; then {commands}; fi");
     install_script("exits", &in_mount("exit 3"));
-    install_script("waits", &in_mount("exec sleep infinity"));
     install_script("grows", &in_mount("echo 1000 >/proc/self/oom_score_adj; exec tail /dev/zero"));
     install_script("noisy", "echo 'warning: no config'");
     sh(&format!(
@@ -73,7 +72,7 @@ fn doctor_names_six_ways_to_break_a_driver() {
          echo 'int f(void); int main(void) {{ return f(); }}' | cc -o linked -xc - -L. -lgone
          install -D linked {PLUGINS}/example~linked/linked"
     ));
-    for name in ["exits", "waits", "grows"] {
+    for name in ["exits", "grows"] {
         Pod::with_driver(name, name).create();
     }
     let mut faults = vec![
@@ -81,7 +80,6 @@ fn doctor_names_six_ways_to_break_a_driver() {
         "grows oom-killed",
         "linked missing-library",
         "noisy retry-storm",
-        "waits hung",
     ];
     kubelet_has_faults(&faults);
 

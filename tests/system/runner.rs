@@ -149,8 +149,10 @@ fn run_isolated(test: &Test) -> Result<(), Failed> {
     let is_on_node = test.needs.contains(&Need::Node);
     let _only_node = is_on_node.then(|| NODE.lock());
     let mut command = Command::new(if is_on_node { e2e("node") } else { "timeout".into() });
-    if is_on_node && let Ok(cases) = env::var("EXECFS_CASES") {
-        command.args(["env", &format!("EXECFS_CASES={cases}")]);
+    for name in ["EXECFS_CASES", "EXECFS_SEED", "EXECFS_CONTAINERD"] {
+        if is_on_node && let Ok(value) = env::var(name) {
+            command.args(["env", &format!("{name}={value}")]);
+        }
     }
     // On the inside, since a node that is killed would leave its cgroups behind.
     command.args(is_on_node.then_some("timeout"));

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use super::{findings, findings_with, finds, mentions};
+use super::{findings, finds, follow_all, mentions};
 use crate::support::cgroup::Cgroups;
 use crate::support::consumer::*;
 use crate::support::*;
@@ -20,7 +20,7 @@ suite! {
     many_inits_are_a_retry_storm,
     a_driver_that_the_manager_does_not_need_is_a_warning,
     a_huge_or_stalled_log_does_not_hold_it_up;
-    [Root] a_probe_needs_no_pid;
+    [Root] a_probe_needs_no_pid, a_hung_call_is_found_with_no_mount, a_log_in_a_file_is_read_too;
 }
 
 const PLUGIN: &str = "source/a~b/b";
@@ -104,19 +104,19 @@ fn a_hung_call_is_a_fault_until_it_ends() {
     install("exec sleep 1000");
     let mount = Mount::in_place(&[]);
     let _kubelet = StandIn::kubelet("source");
-    // With no known verb, it may be a daemon.
-    let mut calls =
-        [(0, "mount"), (0, "mount"), (0, "serve"), (STRANGER, "mount")].map(|(uid, verb)| {
-            as_user(uid, || Command::new(scratch(PLUGIN)).arg(verb).spawn().unwrap())
-        });
-    wait_until("the calls", || mount.status()["running"].as_array().unwrap().len() == 4);
-    finds(&[], []);
+    // With no known verb, it may be a daemon. A `mount` may take two minutes.
+    let mut calls = [(0, "init"), (0, "init"), (0, "serve"), (0, "mount"), (STRANGER, "init")].map(
+        |(uid, verb)| as_user(uid, || Command::new(scratch(PLUGIN)).arg(verb).spawn().unwrap()),
+    );
+    wait_until("the calls", || mount.status()["running"].as_array().unwrap().len() == 5);
 
     fs::remove_dir_all("source/a~b").unwrap();
-    let hung = || {
-        let findings = findings_with(&[("EXECFS_HUNG_AFTER", "0")], &[]);
-        Vec::from_iter(findings.into_iter().filter(|it| it["cause"] == "hung"))
-    };
+    let hung =
+        || Vec::from_iter(findings(&[]).into_iter().filter(|finding| finding["cause"] == "hung"));
+    wait_until("ten seconds", || {
+        let status = mount.status();
+        status["running"].as_array().unwrap().iter().all(|call| call["seconds"].as_u64() > Some(10))
+    });
     let [of_kubelet, of_stranger] = hung().try_into().unwrap();
     assert_eq!([&of_kubelet["severity"], &of_stranger["severity"]], ["fault", "warning"]);
     assert_eq!(of_kubelet["consumer"]["name"], "kubelet");
@@ -128,6 +128,68 @@ fn a_hung_call_is_a_fault_until_it_ends() {
         call.wait().unwrap();
     }
     assert!(hung().is_empty());
+}
+
+/// One driver still runs, and another has left a process behind with the kubelet's pipe.
+fn a_hung_call_is_found_with_no_mount() {
+    install("sleep 1000");
+    put("other/c~d/d", 0o555, "#!/bin/sh\nsleep 1000 &");
+    put("source/e~f/f", 0o555, "#!/bin/sh\nsleep 1000 >/dev/null 2>&1 &");
+    put(
+        "programs/kubelet",
+        0o755,
+        "#!/bin/sh\necho ready\nreply=$(source/e~f/f init 2>&1)\nreply=$(exec $2 init 2>&1)",
+    );
+    let kubelet = |dir: &str, driver: &str| {
+        let flag = format!("--volume-plugin-dir={}", absolute(dir));
+        Command::new("programs/kubelet").args([flag, absolute(driver)]).spawn().unwrap()
+    };
+    let mut kubelets = [kubelet("source", PLUGIN), kubelet("other", "other/c~d/d")];
+    let hung =
+        || Vec::from_iter(findings(&[]).into_iter().filter(|finding| finding["cause"] == "hung"));
+    wait_until("ten seconds", || {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        hung().len() == 2
+    });
+    let [left, running] = hung().try_into().unwrap();
+    assert_eq!([&left["path"], &running["path"]], [&absolute("other/c~d/d"), &absolute(PLUGIN)]);
+    assert_eq!([&left["severity"], &running["severity"]], ["fault", "fault"]);
+    mentions(&running, "detail", "Its `init` has run for");
+    mentions(&left, "detail", "has exited, but left sleep");
+    follow_all(&left);
+    kubelets[1].wait().unwrap();
+    kubelets[0].kill().unwrap();
+    kubelets[0].wait().unwrap();
+}
+
+/// As on a host with no systemd.
+fn a_log_in_a_file_is_read_too() {
+    install("");
+    let flag = format!("--volume-plugin-dir={}", absolute("source"));
+    let _kubelet = StandIn::launch(r#"exec "$@" 2>>kubelet.log"#, "kubelet", &[&flag]);
+    let log = |line: &str| {
+        let time = jiff::Zoned::now().strftime("%m%d %H:%M:%S%.6f");
+        let mut file = fs::File::options().append(true).open("kubelet.log").unwrap();
+        writeln!(file, "E{time}       1 file.go:1] {line}").unwrap();
+    };
+    let fail = || {
+        log(
+            r#"Operation for "{volumeName:a/b/1-v podName:1}" failed. No retries permitted until then (durationBeforeRetry 2m2s). Error: MountVolume.SetUp failed for volume "v" : mount command failed, status: Failure, reason: no such share"#,
+        );
+    };
+    finds(&[], []);
+    fail();
+    mentions(&finds(&[], ["failing-calls"])[0], "detail", "no such share");
+    log(
+        r#""operationExecutor.VerifyControllerAttachedVolume started for volume \"v\" (UniqueName: \"a/b/2-v\")" pod="n/p""#,
+    );
+    finds(&[], ["failing-calls"]);
+    log(r#""Observed pod startup duration" pod="n/p""#);
+    finds(&[], []);
+    fail();
+    finds(&[], ["failing-calls"]);
+    install("");
+    finds(&[], []);
 }
 
 fn many_inits_are_a_retry_storm() {

@@ -10,6 +10,8 @@ suite! {
     a_healthy_host_gets_no_finding,
     maps_a_containers_directory_to_the_hosts,
     reads_the_kubelets_configuration_file,
+    reads_that_file_as_leniently_as_the_kubelet,
+    says_nothing_that_depends_on_a_file_that_it_cannot_read,
     reads_the_settings_of_k3s,
     reads_no_file_that_the_consumer_cannot,
     the_kernel_decides_what_is_read_for_a_consumer,
@@ -57,6 +59,41 @@ fn reads_the_kubelets_configuration_file() {
     put("kubelet.yaml", 0o600, format!("volumePluginDir: {}\n", absolute("source")));
     let _kubelet = StandIn::on_host(0, "kubelet", &["--config", "kubelet.yaml"]);
     finds(&[], ["not-executable"]);
+}
+
+fn reads_that_file_as_leniently_as_the_kubelet() {
+    install(0o644);
+    let _kubelet = StandIn::on_host(0, "kubelet", &["--config", "kubelet.yaml"]);
+    let text = format!(
+        "\u{feff}---\r\nvolumePluginDir: /old\r\nvolumePluginDir: {}\r\n",
+        absolute("source")
+    );
+    for bytes in
+        [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+    {
+        put("kubelet.yaml", 0o600, bytes);
+        finds(&[], ["not-executable"]);
+    }
+}
+
+/// With the default directory taken for the kubelet's, there would be two false faults here.
+fn says_nothing_that_depends_on_a_file_that_it_cannot_read() {
+    install(0o555);
+    let _manager = StandIn::manager("source");
+    let _kubelet = StandIn::on_host(0, "kubelet", &["--config", &absolute("disk/kubelet.yaml")]);
+    mentions(&finds(&[], ["unreadable-configuration?"])[0], "detail", "does not exist");
+    put("files/kubelet.yaml", 0o600, "a: b\ntoken: hunter2: [");
+    let disk = Mount::start("files", "disk", &["--kind", "cni"]);
+    let report = execfs(&["doctor", "--kind", "flexvolume"])
+        .exits(0)
+        .says("line 2")
+        .says("not checked  whatever");
+    assert!(!report.stdout.contains("hunter2"));
+
+    disk.freeze();
+    let report = execfs(&["doctor", "--kind", "flexvolume"]);
+    disk.signal(rustix::process::Signal::CONT);
+    report.says("unreadable-configuration").says("no answer");
 }
 
 fn reads_the_settings_of_k3s() {
@@ -145,7 +182,7 @@ fn takes_any_process_by_its_pid() {
     let other = StandIn::contained(&host_path("source"), &setpriv(STRANGER), "other", &[]);
     let [finding] = finds(&["source", "--pid", &other.pid()], ["no-permission"]);
     assert_eq!(finding["consumer"]["uid"], STRANGER);
-    execfs(&["doctor", "--pid", &other.pid()]).exits(2).says("execfs doctor DIR --pid");
+    execfs(&["doctor", "--pid", &other.pid()]).exits(2).says("its plugin directory");
 }
 
 fn judges_for_nobody_when_nothing_runs() {

@@ -12,6 +12,7 @@ suite! {
     a_read_only_filesystem,
     a_read_only_host_path_is_no_fault,
     a_noexec_filesystem,
+    a_noexec_filesystem_with_execfs_in_place,
     a_directory_that_cannot_be_listed,
     a_consumer_with_no_host_path,
     with_no_driver_the_controller_manager_needs_no_directory,
@@ -77,6 +78,16 @@ fn a_noexec_filesystem() {
 
     drop(manager);
     let _manager = StandIn::manager("source");
+    is_healthy();
+}
+
+fn a_noexec_filesystem_with_execfs_in_place() {
+    sh("mkdir source; mount -t tmpfs -o noexec,mode=755 tmpfs source");
+    install(0o555);
+    let _mount = Mount::in_place(&[]);
+    let _kubelet = StandIn::kubelet("source");
+    follow(&finds(&[], ["noexec"])[0], 3);
+    assert_eq!(exec_as(0, scratch("source").join(DRIVER)), Ok(true));
     is_healthy();
 }
 

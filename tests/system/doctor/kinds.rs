@@ -14,6 +14,12 @@ suite! {
     reads_an_import_by_its_own_version,
     passes_over_a_containerd_that_serves_no_kubelet,
     reads_the_network_that_crio_picks,
+    reads_a_network_as_libcni_does,
+    knows_which_plugins_run_others,
+    a_kubelet_says_which_runtime_counts,
+    serves_two_kinds_in_one_directory,
+    names_providers_that_the_kubelet_is_not_told_about,
+    a_dangling_link_is_a_plugin_that_cannot_run,
     finds_both_kinds_under_k3s,
     a_probe_asks_configured_plugins_for_their_versions,
     holds_the_kubelets_providers_against_their_directory,
@@ -41,7 +47,7 @@ fn network(file: &str, version: &str, plugins: Value) {
 
 /// It reads `bin/`, `more/` and `net.d/`, by an import.
 fn containerd() -> StandIn {
-    put("containerd.toml", 0o644, "version = 3\nimports = ['conf.d/*.toml']");
+    put("containerd.toml", 0o644, "version = 3\nimports = ['conf.d/*.toml']\n");
     let directories = ["none", "bin", "more"].map(absolute);
     let section = "[plugins.'io.containerd.cri.v1.runtime'.cni]";
     let cni = format!("{section}\nbin_dirs = {directories:?}\nconf_dir = {:?}", absolute("net.d"));
@@ -109,16 +115,122 @@ fn reads_the_network_that_crio_picks() {
     let (networks, directory) = (absolute("net.d"), absolute("bin"));
     let settings = format!("[crio.network]\nnetwork_dir={networks:?}\nplugin_dirs=[{directory:?}]");
     put("crio.d/10-network", 0o644, settings);
-    let _runtime = StandIn::on_host(0, "crio", &["--config-dir", &absolute("crio.d")]);
+    let runtime = StandIn::on_host(0, "crio", &["--config-dir", &absolute("crio.d")]);
     plugins(&["bin/flannel", "bin/bridge", "bin/host-local"]);
     put("net.d/05-cut.conf", 0o644, "{");
-    network("10-skipped", "1.0.0", json!([{"type": "absent"}]));
     network("20-used", "1.0.0", json!([{"type": "flannel"}]));
+    assert_eq!(finds(&[], ["bad-configuration?"])[0]["path"], absolute("net.d/05-cut.conf"));
+    sh("rm net.d/05-cut.conf");
     is_healthy();
     sh("rm bin/bridge");
     assert_eq!(finds(&[], ["missing-plugin"])[0]["path"], absolute("bin/bridge"));
-    put("crio.d/20/default", 0o644, "[crio.network]\ncni_default_network = '10-skipped'");
+    plugins(&["bin/bridge"]);
+    network("10-skipped", "1.0.0", json!([{"type": "absent"}]));
     assert_eq!(finds(&[], ["missing-plugin"])[0]["path"], absolute("bin/absent"));
+    put("crio.d/20/default", 0o644, "[crio.network]\ncni_default_network = '20-used'");
+    is_healthy();
+    put("crio.d/20/default", 0o644, "[crio.network]\ncni_default_network = 'typo'");
+    mentions(&finds(&["--pid", &runtime.pid()], ["no-network"])[0], "detail", "typo");
+    put("crio.d/20/default", 0o644, "[crio.network");
+    assert_eq!(finds(&[], ["unreadable-configuration?"])[0]["path"], absolute("crio.d/20/default"));
+}
+
+fn reads_a_network_as_libcni_does() {
+    let _runtime = containerd();
+    plugins(&["bin/bridge", "bin/loopback"]);
+    put(
+        "net.d/10.conflist",
+        0o644,
+        b"{\"name\": \"n\", \"by\": \"caf\xe9 \\ud800\", \"plugins\": [{\"TYPE\": \"bridge\"}]}",
+    );
+    execfs(&["doctor"]).exits(0).says("can run bridge");
+    for (text, why) in [
+        ("\u{feff}{}", "byte order mark"),
+        (r#"{"name": "n", "Plugins": [{"type": "bridge"}]}"#, "no \"plugins\""),
+        (r#"{"name": "my net", "plugins": [{"type": "bridge"}]}"#, "no valid \"name\""),
+    ] {
+        put("net.d/10.conflist", 0o644, text);
+        mentions(&finds(&[], ["bad-configuration"])[0], "detail", why);
+    }
+    put("net.d/10.conflist", 0o644, " ".repeat(2 << 20));
+    mentions(&finds(&[], ["unreadable-configuration?"])[0], "detail", "1 MiB");
+}
+
+fn knows_which_plugins_run_others() {
+    let _runtime = containerd();
+    plugins(&["bin/antrea", "bin/multus", "bin/calico", "bin/loopback"]);
+    network("10", "1.0.0", json!([{"type": "antrea", "ipam": {"type": "host-local"}}]));
+    is_healthy();
+    let calico = json!({"plugins": [{"type": "calico", "ipam": {"type": "calico-ipam"}}]});
+    network("00", "1.0.0", json!([{"type": "multus", "delegates": [calico]}]));
+    assert_eq!(finds(&[], ["missing-plugin"])[0]["path"], absolute("bin/calico-ipam"));
+    plugins(&["bin/calico-ipam"]);
+    is_healthy();
+    network("00", "1.0.0", json!([{"type": "calico"}]));
+    mentions(&finds(&[], ["hidden-network?"])[0], "detail", "00.conflist");
+}
+
+fn a_kubelet_says_which_runtime_counts() {
+    let _runtime = containerd();
+    install(0o555);
+    let kubelet = StandIn::kubelet("source");
+    assert_eq!(finds(&[], ["no-network"])[0]["path"], absolute("net.d"));
+    drop(kubelet);
+
+    put("./other.sock", 0o600, "");
+    network("87-podman", "1.0.0", json!([{"type": "absent"}]));
+    let endpoint = format!("--container-runtime-endpoint=unix://{}", absolute("other.sock"));
+    let _kubelet = StandIn::on_host(0, "kubelet", &[&endpoint, "--volume-plugin-dir=source"]);
+    execfs(&["doctor"]).exits(0).says("not checked  the pods' network");
+}
+
+/// As GKE does.
+fn serves_two_kinds_in_one_directory() {
+    let _runtime = containerd();
+    network("10", "1.0.0", json!([{"type": "ptp"}]));
+    plugins(&["bin/ptp", "bin/loopback", "bin/cloud"]);
+    install(0o555);
+    let providers = "kind: CredentialProviderConfig\nproviders:\n- {name: cloud, matchImages: [a.invalid], \
+        apiVersion: credentialprovider.kubelet.k8s.io/v1, defaultCacheDuration: 1h}";
+    put("providers.yaml", 0o600, providers);
+    let flags = [
+        "--image-credential-provider-bin-dir=bin",
+        "--image-credential-provider-config=providers.yaml",
+        "--volume-plugin-dir=source",
+    ];
+    let _kubelet = StandIn::on_host(0, "kubelet", &flags);
+    let _mount = Mount::start("bin", "bin", &["--kind", "cni"]);
+    is_healthy();
+    sh("chmod 644 bin/ptp; echo >bin/cloud");
+    for arguments in [&[][..], &["bin"]] {
+        let [cni, provider] = finds(arguments, ["not-executable", "bad-format"]);
+        assert_eq!([&cni["kind"], &provider["kind"]], ["cni", "credential-provider"]);
+    }
+    // Nothing is then said of the other programs there either.
+    put("providers.yaml", 0o600, "providers: [");
+    finds(&["--kind", "credential-provider"], ["unreadable-configuration?"]);
+}
+
+fn names_providers_that_the_kubelet_is_not_told_about() {
+    hide("/var/lib");
+    install(0o555);
+    let _kubelet = StandIn::kubelet("source");
+    put("/var/lib/kubelet/credential-provider/README", 0o644, "");
+    is_healthy();
+    plugins(&["/var/lib/kubelet/credential-provider/cloud"]);
+    mentions(
+        &finds(&[], ["wrong-directory?"])[0],
+        "remedy",
+        "bin-dir=/var/lib/kubelet/credential-provider",
+    );
+}
+
+fn a_dangling_link_is_a_plugin_that_cannot_run() {
+    plugins(&["bin/bridge"]);
+    sh("ln -s bridge bin/good; ln -s /etc bin/directory; ln -s gone bin/dangling");
+    let other = StandIn::on_host(0, "other", &[]);
+    let [finding] = finds(&["bin", "--kind", "cni", "--pid", &other.pid()], ["missing-file"]);
+    assert_eq!(finding["path"], absolute("bin/dangling"));
 }
 
 /// It hides the arguments of its containerd.

@@ -119,12 +119,30 @@ pub struct Check {
     pub detail: String,
 }
 
+impl Check {
+    pub(super) fn made(subject: Subject, what: impl Into<String>) -> Self {
+        Self { subject, checked: true, detail: what.into() }
+    }
+
+    pub(super) fn not_made(subject: Subject, what: &str, why: impl fmt::Display) -> Self {
+        Self { subject, checked: false, detail: format!("{what}: {why}") }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
     /// Which processes run plugins.
     Consumers,
+    /// The files that say which plugins they run.
+    Configuration,
+    /// The container runtime's status and handlers.
+    Runtime,
+    /// What the consumers have logged.
+    ConsumerLog,
     Plugins,
+    /// The calls that have not ended.
+    RunningCalls,
     /// The plugins' replies to a probe.
     Replies,
     ExecLog,
@@ -144,11 +162,11 @@ pub struct Checklist {
 
 impl Checklist {
     pub(super) fn looked_at(&mut self, subject: Subject, what: impl Into<String>) {
-        self.checks.push(Check { subject, checked: true, detail: what.into() });
+        self.checks.push(Check::made(subject, what));
     }
 
     pub(super) fn did_not_look_at(&mut self, subject: Subject, what: &str, why: impl fmt::Display) {
-        self.checks.push(Check { subject, checked: false, detail: format!("{what}: {why}") });
+        self.checks.push(Check::not_made(subject, what, why));
     }
 
     /// Adds `findings`, or `passed` if there are none.
@@ -172,7 +190,7 @@ mod tests {
         let codes = BTreeSet::from_iter(Cause::ALL.iter().map(Cause::to_string));
         let lines = include_str!("../../../../docs/causes.md").lines();
         let mut rows =
-            Vec::from_iter(lines.filter_map(|it| it.strip_prefix("| `")?.split('`').next()));
+            Vec::from_iter(lines.filter_map(|line| line.strip_prefix("| `")?.split('`').next()));
         rows.sort();
         assert_eq!(rows, Vec::from_iter(codes));
     }

@@ -3,17 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::calls::{HungCall, LoggedCalls};
+use super::finding::Check;
 use crate::host::blindness::Blindness;
-use crate::host::consumer::{Consumer, ConsumerId};
+use crate::host::consumer::log::Run;
+use crate::host::consumer::running::WaitedFor;
+use crate::host::consumer::units::Unit;
+use crate::host::consumer::{Consumer, ConsumerId, Program};
 use crate::host::mount_status::{HostMounts, MountStatus};
 use crate::host::mount_users::MountUser;
 use crate::host::platform::Platform;
 use crate::host::stale_source::StaleSource;
-use crate::model::{Cause, Gid, RawName, Uid};
+use crate::model::{Cause, Explanation, Gid, RawName, Uid};
 use crate::plugin::layout::Listed;
+use crate::plugin::logs::Event;
+use crate::plugin::settings::Unreadable;
+use crate::plugin::settings::runtime::Runtime;
 use crate::plugin::{Defect, Kind, Reply, Secrets, reply};
 use crate::sys::child::{Limits, RunOutput};
 use crate::sys::mountinfo::Mount;
@@ -34,6 +42,16 @@ pub struct Snapshot {
     pub dead_binds: Vec<DeadBind>,
     /// The containers with an idmapped bind of a mount point, or of a consumer's directory.
     pub idmapped: BTreeMap<PathBuf, Vec<MountUser>>,
+    /// The units that start consumers.
+    pub units: Vec<UnitFacts>,
+    /// Each consumer's process or unit, also if its directory is not known.
+    pub programs: Vec<Program>,
+    /// The container runtimes that are in use.
+    pub runtimes: Vec<RuntimeFacts>,
+    /// When a pod that still exists last got its network. Only read if an ADD has failed.
+    pub last_add: Option<Timestamp>,
+    /// What was and was not looked at, where the other facts do not show that.
+    pub checks: Vec<Check>,
     pub running: Vec<Consumer>,
     pub unverified: Vec<ConsumerId>,
     /// The consumers to check, running or assumed.
@@ -50,13 +68,61 @@ impl Snapshot {
         self.installed.values().all(BTreeSet::is_empty)
     }
 
+    /// The files that could not be read, each with the consumer that uses it.
+    pub fn unreadable(&self) -> impl Iterator<Item = (&ConsumerId, &Unreadable)> {
+        let programs = self.programs.iter().filter(|_| self.named_source.is_none());
+        let of_settings =
+            programs.filter_map(|program| Some((&program.label, program.settings.as_ref().err()?)));
+        let of_plugins = self.checked.iter().flat_map(|ConsumerFacts { consumer, .. }| {
+            consumer
+                .configuration
+                .iter()
+                .flat_map(|own| &own.unreadable)
+                .map(|file| (&consumer.label, file))
+        });
+        of_settings.chain(of_plugins)
+    }
+
     pub fn checked_mounts(&self) -> impl Iterator<Item = &MountStatus> {
         let named = self.named_source.as_ref();
         self.host
             .mounts
             .iter()
-            .filter(move |it| named.is_none_or(|dir| dir.starts_with(&it.source)))
+            .filter(move |mount| named.is_none_or(|dir| dir.starts_with(&mount.source)))
     }
+}
+
+/// What consumers have logged, oldest first.
+pub type Events = Vec<(Timestamp, Event)>;
+
+pub struct UnitFacts {
+    pub unit: Unit,
+    /// No other process does its work.
+    pub is_needed: bool,
+    /// From its journal, if it has exited.
+    pub runs: Vec<Run>,
+    /// The kinds for which it would now give its kubelet another directory.
+    pub changed_flags: Vec<Kind>,
+}
+
+pub struct RuntimeFacts {
+    pub label: ConsumerId,
+    pub started: Option<Timestamp>,
+    pub restart_command: Option<String>,
+    pub runtime: Runtime,
+    /// A kubelet uses it, or the operator named it.
+    pub is_required: bool,
+    pub is_frozen: bool,
+    /// One for each of its handlers' programs, or why that is not known. `None` if it is not running.
+    pub programs: Option<Result<Vec<ProgramFacts>, String>>,
+    pub events: Events,
+}
+
+/// A shim or an OCI runtime.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ProgramFacts {
+    pub failure: Option<Explanation>,
+    pub changed: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -102,9 +168,13 @@ pub struct GrantedFile {
 
 pub struct ConsumerFacts {
     pub consumer: Consumer,
+    pub started: Option<Timestamp>,
     pub scan: DirectoryScan,
     pub probe: Option<ProbeFacts>,
     pub calls: LoggedCalls,
+    /// Since it started.
+    pub events: Events,
+    pub waiting: Vec<WaitedFor>,
 }
 
 /// The plugin directory, as one consumer sees it.
@@ -133,12 +203,12 @@ impl DirectoryScan {
     }
 
     pub fn has_installed_plugin(&self) -> bool {
-        self.plugins().iter().any(|it| it.is_installed)
+        self.plugins().iter().any(|plugin| plugin.is_installed)
     }
 
     /// Relative to the plugin directory.
     pub fn runnable(&self) -> impl Iterator<Item = &RawName> {
-        self.plugins().iter().filter(|it| it.failures.is_empty()).map(|it| &it.path)
+        self.plugins().iter().filter(|plugin| plugin.failures.is_empty()).map(|plugin| &plugin.path)
     }
 }
 
@@ -147,6 +217,7 @@ pub struct PluginFacts {
     /// Relative to the plugin directory.
     pub path: RawName,
     pub is_installed: bool,
+    pub changed: Option<Timestamp>,
     /// Why an exec would fail; after a refusal, also why it would fail once it is allowed.
     pub failures: Vec<PredictedFailure>,
 }

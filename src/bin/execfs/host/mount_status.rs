@@ -19,6 +19,7 @@ use crate::sys::mountinfo::Mount;
 use crate::sys::{child, file};
 
 /// One mount and its health.
+#[derive(Clone)]
 pub struct MountStatus {
     pub kind: Kind,
     pub source: PathBuf,

@@ -1,11 +1,11 @@
 //! The distribution of Kubernetes that this host runs.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
-use super::timeout::{self, FILE_TIMEOUT};
+use super::timeout::{FILE_TIMEOUT, in_child};
 use crate::plugin::{self, Kind};
-use crate::sys::{child, file};
+use crate::sys::file;
 
 #[derive(Debug)]
 pub struct Platform {
@@ -25,7 +25,7 @@ enum Marker {
 const KUBELET: &[&str] = &["kubelet.service"];
 
 /// Each comes before whatever it is built on.
-static PLATFORMS: [Platform; 12] = {
+static PLATFORMS: [Platform; 13] = {
     const fn row(
         name: &'static str,
         services: &'static [&'static str],
@@ -47,6 +47,11 @@ static PLATFORMS: [Platform; 12] = {
         row("RKE2", rke2, Marker::Path("/var/lib/rancher/rke2")),
         row("k3s", k3s, Marker::Path("/var/lib/rancher/k3s")),
         row("k0s", k0s, Marker::Path("/var/lib/k0s")),
+        row(
+            "MicroK8s",
+            &["snap.microk8s.daemon-kubelite.service"],
+            Marker::Path("/var/snap/microk8s/current"),
+        ),
         row("Lokomotive", KUBELET, lokomotive),
         row("Typhoon", KUBELET, typhoon),
         row("OpenShift", KUBELET, os("OPENSHIFT_VERSION=")),
@@ -60,8 +65,9 @@ static PLATFORMS: [Platform; 12] = {
 };
 
 /// The platform of this host, if a marker shows it.
-pub fn detect() -> Option<&'static Platform> {
-    PLATFORMS.get(timeout::try_in_child(FILE_TIMEOUT, || detect_in(Path::new("/")))?)
+pub fn detect() -> io::Result<Option<&'static Platform>> {
+    let index = in_child(FILE_TIMEOUT, || detect_in(Path::new("/")))?;
+    Ok(index.and_then(|index| PLATFORMS.get(index)))
 }
 
 /// An index into [`PLATFORMS`].
@@ -84,12 +90,10 @@ pub fn services() -> impl Iterator<Item = &'static str> {
 
 /// The well-known plugin directories that exist, or are behind a stalled mount and so may.
 pub fn existing_directories(kind: Kind) -> Vec<&'static Path> {
-    let may_exist = |dir: &&Path| {
-        let exists = child::run_with_timeout(FILE_TIMEOUT, || file::open_path(dir).is_ok());
-        !matches!(exists, Ok(Some(false)))
-    };
+    let may_exist =
+        |dir: &&Path| in_child(FILE_TIMEOUT, || file::open_path(dir).is_ok()).unwrap_or(true);
     let known = plugin::facts(kind).known_directories.iter();
-    known.map(|it| Path::new(it.path)).filter(may_exist).collect()
+    known.map(|known| Path::new(known.path)).filter(may_exist).collect()
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! File operations that a stalled mount would block, done in a child process.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,21 +16,27 @@ pub const FILE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a whole directory, or another program.
 pub const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The result of `work`, or `None` if it failed or timed out.
-pub fn try_in_child<T: Serialize + DeserializeOwned>(
+/// The result of `work`. An error says nothing about the files: it is never "nothing there".
+pub fn in_child<T: Serialize + DeserializeOwned>(
     timeout: Duration,
-    work: impl FnOnce() -> Option<T>,
-) -> Option<T> {
-    match child::run_with_timeout(timeout, work) {
-        Ok(Some(result)) => result,
-        Ok(None) | Err(_) => None,
-    }
+    work: impl FnOnce() -> T,
+) -> io::Result<T> {
+    let late = || format!("there was no answer for {} s", timeout.as_secs());
+    child::run_with_timeout(timeout, work)?
+        .ok_or_else(|| io::Error::new(io::ErrorKind::TimedOut, late()))
 }
 
 /// `dir` as mountinfo would spell it, or as it is given if a mount on the way is stalled.
 pub fn resolve(dir: &Path) -> PathBuf {
-    match try_in_child(Duration::from_secs(1), || Some(RawName::new(registry::resolve(dir)))) {
-        Some(path) => path.as_path().to_owned(),
-        None => std::path::absolute(dir).unwrap_or_default().components().collect(),
+    match in_child(Duration::from_secs(1), || RawName::new(registry::resolve(dir))) {
+        Ok(path) => path.as_path().to_owned(),
+        Err(_) => std::path::absolute(dir).unwrap_or_default().components().collect(),
     }
+}
+
+pub fn try_in_child<T: Serialize + DeserializeOwned>(
+    timeout: Duration,
+    work: impl FnOnce() -> Option<T>,
+) -> Option<T> {
+    in_child(timeout, work).ok()?
 }

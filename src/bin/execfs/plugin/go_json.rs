@@ -49,16 +49,31 @@ impl<'a> Json<'a> {
 
     /// The keys and values of an object, in order.
     pub fn entries(self) -> impl Iterator<Item = (Self, Self)> {
-        let mut rest = self.0.strip_prefix('{').unwrap_or_default();
-        let mut next = move || {
+        let mut parts = self.parts('{');
+        std::iter::from_fn(move || Some((parts.next()?, parts.next()?)))
+    }
+
+    /// The elements of an array.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        self.parts('[')
+    }
+
+    fn parts(self, opening: char) -> impl Iterator<Item = Self> {
+        let mut rest = self.0.strip_prefix(opening).unwrap_or_default();
+        std::iter::from_fn(move || {
             let text = rest.trim_ascii_start().trim_start_matches([':', ',']).trim_ascii_start();
             let mut stream = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
             stream.next()?.ok()?;
             let value;
             (value, rest) = text.split_at_checked(stream.byte_offset())?;
             Some(Self(value))
-        };
-        std::iter::from_fn(move || Some((next()?, next()?)))
+        })
+    }
+
+    /// The value of `key` when Go reads the object into a map, whose keys are exact.
+    pub fn exact(self, key: &str) -> Option<Self> {
+        let own = self.entries().filter(|(own, _)| own.string().is_some_and(|own| own == key));
+        own.last().map(|(_, value)| value)
     }
 
     /// What Go assigns to the field `name`, in order. It matches keys in any case.

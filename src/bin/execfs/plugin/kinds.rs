@@ -42,6 +42,7 @@ const KUBELET_SERVICES: &[&str] = &[
     "kubelet.service",
     "rke2-agent.service",
     "rke2-server.service",
+    "snap.microk8s.daemon-kubelite.service",
 ];
 
 const fn known(path: &'static str, platforms: &'static [&'static str]) -> KnownDirectory {
@@ -69,7 +70,7 @@ const FLEXVOLUME: KindFacts = KindFacts {
 const CNI: KindFacts = KindFacts {
     plugin_noun: "CNI plugin",
     consumer_noun: "a container runtime",
-    services: &["containerd.service", "crio.service"],
+    services: &["containerd.service", "crio.service", "snap.microk8s.daemon-containerd.service"],
     known_directories: &[
         known(DEFAULT_CNI_PLUGINS, &[]),
         known("/usr/lib/cni", &[]),

@@ -24,7 +24,8 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     };
     let mut findings: Vec<_> = match consumer.backing {
         VolumeSource::HostDir(_) | VolumeSource::Execfs(_) => {
-            let serving = snapshot.host.mounts.iter().filter(|it| it.health == Health::Serving);
+            let serving =
+                snapshot.host.mounts.iter().filter(|mount| mount.health == Health::Serving);
             let holds = serving.filter_map(|mount| check_hold(consumer, mount));
             let lacking = missing_or_read_only(snapshot, facts).and_then(if_needed);
             holds.chain(stale_watch(consumer)).chain(lacking).collect()
@@ -51,19 +52,35 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
 pub fn noexec(snapshot: &Snapshot, consumer: &Consumer) -> Option<Finding> {
     let own = consumer.mount.as_ref()?;
     let source =
-        consumer.backing.host_directory().and_then(|it| snapshot.host.table.mount_beneath(it));
+        consumer.backing.host_directory().and_then(|dir| snapshot.host.table.mount_beneath(dir));
     let remedy = match source.filter(|mount| mount.noexec) {
         Some(mount) if own.noexec || own.is_execfs() => Remedy::without_grant(
             &consumer.label,
             "Remount it, in /etc/fstab too, and restart the consumer.",
         )
-        .with_commands([format!("mount -o remount,exec {}", word(&mount.point))]),
+        .with_commands(remount_commands(snapshot, &mount.point)),
         _ if own.noexec => Remedy::new("Only the consumer's own mount is noexec. Make it again."),
         _ => return None,
     };
     let detail = "The plugin directory is on a filesystem that is mounted noexec.";
     let remedy = remedy.with_commands(consumer.restart_command.clone());
     Some(Finding::fault(Cause::Noexec, detail, remedy))
+}
+
+/// A remount reaches only the mount on top, so an execfs mount at the same place must go first.
+fn remount_commands(snapshot: &Snapshot, point: &Path) -> Vec<String> {
+    let remount = format!("mount -o remount,exec {}", word(point));
+    let covers =
+        |mount: &&MountStatus| mount.mountpoint == point && mount.health != Health::Unmounted;
+    let Some(mount) = snapshot.host.mounts.iter().find(covers) else { return vec![remount] };
+    let mut commands = match &mount.unit {
+        Some(unit) => {
+            ["stop", "start"].map(|verb| format!("systemctl {verb} {}", word(unit))).into()
+        }
+        None => mount.remount_commands(None),
+    };
+    commands.insert(1, remount);
+    commands
 }
 
 fn no_host_path(snapshot: &Snapshot, consumer: &Consumer) -> Finding {
@@ -73,7 +90,7 @@ fn no_host_path(snapshot: &Snapshot, consumer: &Consumer) -> Finding {
         (None, [only]) => word(only),
         (None, _) => "the plugin directory".into(),
     };
-    let place = match snapshot.platform.map(|it| it.name) {
+    let place = match snapshot.platform.map(|platform| platform.name) {
         Some("RKE2") => "RKE2's setting for that is kube-controller-manager-extra-mount.",
         _ => "A static pod's manifest is in /etc/kubernetes/manifests.",
     };
@@ -106,7 +123,7 @@ fn stale_watch(consumer: &Consumer) -> Option<Finding> {
             "Its inotify watch is on a mount or a directory that is no longer there. So it notices \
              no new driver, and their pods fail with \"no volume plugin matched\"."
         }
-        Watch::None | Watch::Directory | Watch::Source => return None,
+        Watch::None | Watch::Unknown | Watch::Directory | Watch::Source => return None,
     };
     let remedy = Remedy::new("Restart it.").with_commands(consumer.restart_command.clone());
     Some(Finding::fault(Cause::StaleWatch, detail, remedy))
@@ -119,7 +136,8 @@ fn missing_or_read_only(snapshot: &Snapshot, facts: &ConsumerFacts) -> Option<Fi
     if !is_missing && !snapshot.kind.protocol().consumer_watches_directory {
         return None;
     }
-    let Some(mount) = snapshot.host.table.mount_beneath(directory).filter(|it| it.read_only) else {
+    let Some(mount) = snapshot.host.table.mount_beneath(directory).filter(|mount| mount.read_only)
+    else {
         return is_missing.then(|| missing(directory));
     };
     let state = if is_missing { "cannot be made" } else { "takes no new driver" };

@@ -9,19 +9,27 @@ mod mounts;
 mod node_only;
 mod plugins;
 mod remedies;
+mod reported;
+mod runtime;
 mod source;
 mod takeover;
 #[cfg(test)]
 mod tests;
+mod units;
+mod waiting;
 mod writable;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::finding::{Checklist, Finding, Remedy, Subject};
+use super::finding::{Checklist, Finding, Remedy, Severity, Subject};
 use super::snapshot::{ConsumerFacts, DirectoryScan, Snapshot};
-use crate::host::consumer::{Consumer, ConsumerId};
-use crate::model::{Cause, RawName};
+use crate::host::consumer::{Consumer, ConsumerId, Watch};
+use crate::model::{Cause, RawName, word};
+use crate::plugin::settings::Unreadable;
 use crate::plugin::{self, Kind};
+
+/// How many plugins a line of the report names.
+const MAX_NAMES: usize = 12;
 
 pub fn run(snapshots: &[Snapshot]) -> Checklist {
     let mut list = Checklist::default();
@@ -30,7 +38,13 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
         return Checklist { findings: vec![unknown_kind()], ..list };
     };
     list.notes.extend(platform_note(first));
-    if snapshots.iter().all(|snapshot| snapshot.checked.is_empty()) {
+    let has_consumer = |snapshot: &Snapshot| {
+        !snapshot.checked.is_empty()
+            || !snapshot.runtimes.is_empty()
+            || snapshot.unreadable().next().is_some()
+    };
+    first.units.iter().for_each(|unit| units::check(snapshots, unit, &mut list));
+    if !snapshots.iter().any(has_consumer) {
         list.findings.push(no_consumer());
         list.did_not_look_at(Subject::Consumers, "any plugin", "no consumer was found");
     }
@@ -39,43 +53,71 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
         check_kind(snapshot, &mut list);
         list.findings.iter_mut().skip(before).for_each(|new| new.kind = Some(snapshot.kind));
     }
-    let checked = || snapshots.iter().flat_map(|it| &it.checked);
-    let is_execfs_needed = snapshots.iter().any(|it| !it.host.mounts.is_empty())
-        || checked().any(|it| plugins::missing_grants(&it.scan).next().is_some());
+    let checked = || snapshots.iter().flat_map(|snapshot| &snapshot.checked);
+    let is_execfs_needed = snapshots.iter().any(|snapshot| !snapshot.host.mounts.is_empty())
+        || checked().any(|facts| plugins::missing_grants(&facts.scan).next().is_some());
     kernel::check(&first.kernel, is_execfs_needed, &mut list);
 
     // What is a stray file to one kind may be a plugin of another.
-    let is_run_by_name = |path: &RawName| {
-        let mut consumers =
-            checked().map(|it| &it.consumer).filter(|it| it.configuration.is_some());
-        consumers.any(|it| path.as_path().parent() == Some(&it.on_host("")))
-    };
-    list.findings.retain(|it| it.cause != Cause::StrayFile || !it.path.iter().any(is_run_by_name));
+    let by_name =
+        checked().map(|facts| &facts.consumer).filter(|consumer| consumer.configuration.is_some());
+    let by_name = Vec::from_iter(by_name.map(|consumer| consumer.on_host("")));
+    let is_run_by_name =
+        |path: &RawName| by_name.iter().any(|dir| path.as_path().parent() == Some(dir));
+    list.findings.retain(|finding| {
+        finding.cause != Cause::StrayFile || !finding.path.iter().any(is_run_by_name)
+    });
+    tidy(&mut list);
+    list
+}
+
+/// Sorts the list, and takes out what two kinds in one directory or in one kubelet both found.
+fn tidy(list: &mut Checklist) {
+    let key = |finding: &Finding| (finding.cause.clone(), finding.path.clone());
     list.findings
-        .sort_by_key(|it| (it.severity, it.cause.clone(), it.path.clone(), it.consumer.is_some()));
-    // A kubelet is a consumer of two kinds.
+        .sort_by_key(|finding| (finding.severity, key(finding), finding.consumer.is_some()));
     list.findings.dedup_by(|later, first| Finding { kind: first.kind, ..later.clone() } == *first);
+    // A plugin that one kind needs is to the other a program that its configuration does not name.
+    let faults = list.findings.iter().filter(|finding| finding.severity == Severity::Fault);
+    let faults = BTreeMap::from_iter(faults.map(|fault| (key(fault), fault.kind)));
+    list.findings.retain(|finding| {
+        finding.severity == Severity::Fault
+            || faults.get(&key(finding)).is_none_or(|&kind| kind == finding.kind)
+    });
     list.checks.sort_by_key(|check| (!check.checked, check.clone()));
     list.checks.dedup();
-    list.passed.dedup();
-    list.notes.dedup();
-    list
+    for lines in [&mut list.passed, &mut list.notes] {
+        let mut seen = BTreeSet::new();
+        lines.retain(|line| seen.insert(line.clone()));
+    }
 }
 
 fn check_kind(snapshot: &Snapshot, list: &mut Checklist) {
     list.findings.extend(snapshot.unverified.iter().filter_map(unverified));
-    list.findings.extend(snapshot.checked_mounts().flat_map(|it| hung::check(snapshot, it)));
+    list.findings.extend(snapshot.checked_mounts().flat_map(|mount| hung::check(snapshot, mount)));
     for facts in &snapshot.checked {
         check_consumer(snapshot, facts, list);
     }
+    list.checks.extend(snapshot.checks.iter().cloned());
+    for (label, unreadable) in snapshot.unreadable() {
+        list.findings.push(unreadable_configuration(unreadable).of(label));
+        let what = format!(
+            "whatever {} says of the {}s of {label}",
+            word(&unreadable.path),
+            plugin::facts(snapshot.kind).plugin_noun
+        );
+        list.did_not_look_at(Subject::Configuration, &what, &unreadable.reason);
+    }
     list.findings.extend(misplaced::check(snapshot));
+    snapshot.runtimes.iter().for_each(|facts| runtime::check(facts, snapshot.last_add, list));
     for mount in snapshot.checked_mounts() {
         mounts::check(snapshot, mount, list);
         list.findings.extend(source::check(snapshot, mount));
     }
-    let is_named = |source| snapshot.named_source.as_ref().is_none_or(|it| it.starts_with(source));
-    let dead_binds = snapshot.dead_binds.iter().filter(|it| is_named(&it.mount.source));
-    list.findings.extend(dead_binds.map(|it| mounts::dead_bind(snapshot, it)));
+    let is_named =
+        |source| snapshot.named_source.as_ref().is_none_or(|named| named.starts_with(source));
+    let dead_binds = snapshot.dead_binds.iter().filter(|bind| is_named(&bind.mount.source));
+    list.findings.extend(dead_binds.map(|bind| mounts::dead_bind(snapshot, bind)));
 }
 
 fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checklist) {
@@ -86,15 +128,20 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
         // For an assumed consumer, the finding on the mount itself is enough.
         return list.findings.extend(label.pid.map(|_| finding));
     }
-    let findings = [
+    let mut findings = [
         directory::check(snapshot, facts),
         plugins::configuration(consumer),
         plugins::check(snapshot, facts),
         calls::check(snapshot, facts),
     ]
     .concat();
+    reported::add(snapshot, facts, &mut findings);
+    findings.extend(waiting::check(snapshot, facts));
+    record_unknowns(snapshot.kind, facts, list);
     list.findings.extend(
-        findings.into_iter().map(|it| node_only::reconsider(snapshot, facts, it).of(label)),
+        findings
+            .into_iter()
+            .map(|finding| node_only::reconsider(snapshot, facts, finding).of(label)),
     );
     calls::record_check(facts, list);
     record_scan(snapshot.kind, facts, list);
@@ -106,14 +153,18 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
             can = format!("gets a good reply to `{}` from", probe.verb);
         }
     }
-    let faulty: BTreeSet<_> = list.findings.iter().filter_map(|it| it.path.as_ref()).collect();
+    let faulty: BTreeSet<_> =
+        list.findings.iter().filter_map(|finding| finding.path.as_ref()).collect();
     let has_no_finding =
         |plugin: &&RawName| !faulty.contains(&RawName::new(consumer.on_host(plugin.as_path())));
-    let needed = scan.runnable().filter(|it| consumer.needs(it));
+    let needed = scan.runnable().filter(|plugin| consumer.needs(plugin));
     let good: Vec<_> = needed.filter(has_no_finding).map(RawName::to_string).collect();
     if !good.is_empty() {
-        list.passed.push(format!("{label} {can} {}", good.join(", ")));
-    } else if consumer.configuration.as_ref().is_some_and(|it| it.is_empty()) {
+        let (named, others) = good.split_at(good.len().min(MAX_NAMES));
+        let others =
+            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        list.passed.push(format!("{label} {can} {}{others}", named.join(", ")));
+    } else if consumer.configuration.as_ref().is_some_and(|own| own.is_empty()) {
         let directory = RawName::new(&consumer.directory);
         list.notes.push(format!("The configuration of {label} needs nothing in {directory}"));
     } else if !scan.has_installed_plugin() && !matches!(scan, DirectoryScan::TimedOut) {
@@ -136,10 +187,44 @@ fn record_scan(kind: Kind, facts: &ConsumerFacts, list: &mut Checklist) {
     }
 }
 
+fn record_unknowns(
+    kind: Kind,
+    ConsumerFacts { consumer, started, .. }: &ConsumerFacts,
+    list: &mut Checklist,
+) {
+    let label = &consumer.label;
+    if consumer.watch == Watch::Unknown {
+        let what = format!("whether {label} watches its directory");
+        list.did_not_look_at(Subject::Consumers, &what, "the directory does not answer");
+    }
+    // The kubelet reads its providers once, and does not say what it has read.
+    let changed = consumer.configuration.as_ref().and_then(|own| own.changed.as_ref());
+    if let Some((change, started)) =
+        changed.zip(*started).filter(|_| kind == Kind::CredentialProvider)
+        && change.time > started
+    {
+        let what = format!("whether {label} runs with what is now in {}", word(&change.path));
+        let why = "that has changed since it started, and a change takes effect only at a restart";
+        list.did_not_look_at(Subject::Configuration, &what, why);
+    }
+}
+
+fn unreadable_configuration(Unreadable { path, reason }: &Unreadable) -> Finding {
+    let detail = format!(
+        "execfs cannot read {}: {reason}. Nothing that depends on it was checked.",
+        word(path)
+    );
+    let remedy = Remedy::new(
+        "If the consumer cannot read it either, correct it before the consumer's next start. To \
+         check the plugins meanwhile, give doctor the path of their directory.",
+    );
+    Finding::warning(Cause::UnreadableConfiguration, detail, remedy).at(path)
+}
+
 fn platform_note(snapshot: &Snapshot) -> Option<String> {
     let name = snapshot.platform?.name;
     let known = plugin::facts(snapshot.kind).known_directories;
-    Some(match known.iter().find(|it| it.platforms.contains(&name)) {
+    Some(match known.iter().find(|directory| directory.platforms.contains(&name)) {
         Some(usual) => format!("The platform is {name}, whose usual directory is {}", usual.path),
         None => format!("The platform is {name}"),
     })

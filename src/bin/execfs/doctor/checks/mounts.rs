@@ -21,7 +21,10 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
     list.looked_at(Subject::Mounts, format!("the execfs mount at {point}"));
     list.check(unhealthy_mount(mount), format!("The mount at {point} is serving"));
     let Some(facts) = snapshot.serving.get(&mount.mountpoint) else { return };
-    if let Some(record) = mount.record.as_ref().filter(|it| it.kind != snapshot.kind) {
+    let has_verbs = !snapshot.kind.protocol().verbs.is_empty();
+    if let Some(record) =
+        mount.record.as_ref().filter(|record| has_verbs && record.kind != snapshot.kind)
+    {
         list.notes.push(format!(
             "The mount at {point} has the kind {}, so its log misses verbs. Give it --kind {}",
             record.kind, snapshot.kind

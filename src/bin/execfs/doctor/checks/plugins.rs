@@ -1,6 +1,7 @@
 //! Whether one consumer can find and run each plugin.
 
 use std::io;
+use std::path::PathBuf;
 
 use super::{directory, remedies};
 use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
@@ -9,7 +10,7 @@ use crate::doctor::snapshot::{
 };
 use crate::host::consumer::{Consumer, ConsumerId};
 use crate::model::{Cause, RawName, reason};
-use crate::plugin::{layout, reply};
+use crate::plugin::{Defect, layout, reply};
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     let ConsumerFacts { consumer, scan, probe, .. } = facts;
@@ -25,7 +26,8 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
         DirectoryScan::TimedOut => return vec![timed_out().at(top)],
     };
     let strays = layout::stray_files(kind, &top, listing).into_iter();
-    let mut findings: Vec<_> = strays.map(|(path, it)| Finding::from(it).at(path)).collect();
+    let mut findings: Vec<_> =
+        strays.map(|(path, defect)| Finding::from(defect).at(path)).collect();
 
     let wanted: Option<Vec<_>> =
         missing_grants(scan).map(|path| path.map(RawName::as_path)).collect();
@@ -72,10 +74,12 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     findings
 }
 
-/// The files that the consumer rejects.
+/// What the consumer rejects in its files, or takes though it is probably not meant.
 pub fn configuration(consumer: &Consumer) -> Vec<Finding> {
-    let defects = consumer.configuration.iter().flat_map(|it| &it.defects);
-    defects.map(|(path, defect)| Finding::from(defect.clone()).at(path)).collect()
+    let Some(own) = &consumer.configuration else { return Vec::new() };
+    let finding = |(path, defect): &(PathBuf, Defect)| Finding::from(defect.clone()).at(path);
+    let warnings = own.warnings.iter().map(|warning| finding(warning).warning_if(true));
+    own.defects.iter().map(finding).chain(warnings).collect()
 }
 
 fn if_needed(consumer: &Consumer, plugin: &RawName, mut finding: Finding) -> Finding {
@@ -106,10 +110,12 @@ pub fn record_probe(consumer: &ConsumerId, probe: &ProbeFacts, list: &mut Checkl
 
 /// For each refusal that a grant would fix, the path to grant. `None` is every plugin.
 pub fn missing_grants(scan: &DirectoryScan) -> impl Iterator<Item = Option<&RawName>> {
-    let failures = scan.plugins().iter().flat_map(|it| &it.failures);
-    let paths = failures.filter(|it| it.is_in_plugin_directory).filter_map(|it| match &it.class {
-        FailureClass::Refused { can_be_granted: true, wanted } => Some(wanted.as_ref()),
-        _ => None,
+    let failures = scan.plugins().iter().flat_map(|plugin| &plugin.failures);
+    let paths = failures.filter(|failure| failure.is_in_plugin_directory).filter_map(|failure| {
+        match &failure.class {
+            FailureClass::Refused { can_be_granted: true, wanted } => Some(wanted.as_ref()),
+            _ => None,
+        }
     });
     paths.chain(matches!(scan, DirectoryScan::Listed { unlistable: Some(_), .. }).then_some(None))
 }

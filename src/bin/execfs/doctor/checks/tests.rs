@@ -30,12 +30,25 @@ fn host(failures: Vec<PredictedFailure>) -> Snapshot {
         restart_command: Some("restart".into()),
         service: Some("kubelet.service".into()),
     };
-    let plugins = vec![PluginFacts { path: RawName::new("a~b/b"), is_installed: true, failures }];
+    let plugins = vec![PluginFacts {
+        path: RawName::new("a~b/b"),
+        is_installed: true,
+        changed: None,
+        failures,
+    }];
     let scan = DirectoryScan::Listed { listing: Vec::new(), unlistable: None, plugins };
     Snapshot {
         kernel: KernelFacts { has_fuse: true, ..KernelFacts::default() },
         running: vec![consumer.clone()],
-        checked: vec![ConsumerFacts { consumer, scan, probe: None, calls: Default::default() }],
+        checked: vec![ConsumerFacts {
+            consumer,
+            scan,
+            started: None,
+            probe: None,
+            calls: Default::default(),
+            events: Vec::new(),
+            waiting: Vec::new(),
+        }],
         ..Snapshot::default()
     }
 }

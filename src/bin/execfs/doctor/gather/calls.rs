@@ -1,10 +1,8 @@
 //! One consumer's calls, from the end of the exec log.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs;
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -43,17 +41,21 @@ pub fn read(
     host: &HostMounts,
 ) -> LoggedCalls {
     let VolumeSource::Execfs(directory) = &consumer.backing else { return LoggedCalls::NoLog };
-    let device = consumer.mount.as_ref().map(|it| it.device);
-    let mount = host.mounts.iter().find(|it| it.device == device && it.health == Health::Serving);
-    let Some(mount) = mount.and_then(|it| it.record.as_ref()) else { return LoggedCalls::NoLog };
+    let device = consumer.mount.as_ref().map(|own| own.device);
+    let mount =
+        host.mounts.iter().find(|mount| mount.device == device && mount.health == Health::Serving);
+    let Some(mount) = mount.and_then(|mount| mount.record.as_ref()) else {
+        return LoggedCalls::NoLog;
+    };
     let Ok(below) = directory.strip_prefix(&mount.source) else { return LoggedCalls::NoLog };
 
     let read = || {
-        let installed = scan.plugins().iter().filter(|it| it.is_installed).map(|it| {
+        let installed = scan.plugins().iter().filter(|plugin| plugin.is_installed).map(|plugin| {
             child::report_progress();
-            let path = below.join(it.path.as_path());
-            let history = History::since(last_change(&mount.mountpoint.join(&path)));
-            (RawName::new(path), (it.path.clone(), history))
+            let path = below.join(plugin.path.as_path());
+            // The log may have no record of a change that was made while no daemon ran.
+            let history = History::since(plugin.changed);
+            (RawName::new(path), (plugin.path.clone(), history))
         });
         let mut reader = CallReader {
             kind,
@@ -72,14 +74,6 @@ pub fn read(
         Ok(calls) => calls.unwrap_or_else(|| unreadable("its disk does not answer".into())),
         Err(error) => unreadable(reason(error)),
     }
-}
-
-/// The log has no record of a change that was made while no daemon ran.
-fn last_change(plugin: &Path) -> Option<Timestamp> {
-    let both = [fs::symlink_metadata(plugin), fs::metadata(plugin)].into_iter().flatten();
-    let ctimes = both.filter_map(|it| Timestamp::new(it.ctime(), it.ctime_nsec() as i32).ok());
-    // One in the future is from before the clock was set back.
-    ctimes.filter(|&ctime| ctime <= Timestamp::now()).max()
 }
 
 struct CallReader<'a> {
@@ -121,7 +115,7 @@ impl CallReader<'_> {
             Event::Exit(exit) => self.running.pop(&exit.id),
             _ => None,
         };
-        let Some((_, history)) = record.path().and_then(|it| self.plugins.get_mut(it)) else {
+        let Some((_, history)) = record.path().and_then(|path| self.plugins.get_mut(path)) else {
             return;
         };
         if began.is_some() && began >= history.since {
@@ -137,7 +131,7 @@ impl CallReader<'_> {
         let is_probe = caller
             .exe
             .as_ref()
-            .is_some_and(|it| it.as_path().file_name() == self.doctor.file_name());
+            .is_some_and(|exe| exe.as_path().file_name() == self.doctor.file_name());
         !is_probe && self.consumer.may_be(caller.uid, &caller.workload)
     }
 
@@ -204,7 +198,7 @@ impl History {
                 && last.duration_since(first) <= STORM_WINDOW
                 && Timestamp::now().duration_since(last) <= STORM_WINDOW
         });
-        let failures = self.summary.finish().drivers.into_iter().flat_map(|it| it.failures);
+        let failures = self.summary.finish().drivers.into_iter().flat_map(|driver| driver.failures);
         PluginCalls {
             failing: failures.filter_map(failing_call).collect(),
             storm: storm.map(|(_, &last)| RetryStorm { count: self.retry_count, last }),
@@ -216,7 +210,9 @@ impl History {
 fn failing_call(failure: FailureSummary) -> Option<FailingCall> {
     (failure.state == DriverState::Failing).then_some(())?;
     let cause = match failure.cause {
-        LoggedCause::Exec(cause @ (Cause::NotStarted | Cause::OomKilled)) => Some(cause),
+        LoggedCause::Exec(
+            cause @ (Cause::NotStarted | Cause::OomKilled | Cause::RefusedRead | Cause::TimeLimit),
+        ) => Some(cause),
         LoggedCause::Exec(Cause::CpuLevel) if failure.is_exit => Some(Cause::CpuLevel),
         // The scan predicts these, and so knows whether they are over.
         LoggedCause::Exec(

@@ -1,15 +1,25 @@
 //! Each plugin as one consumer sees it, by the prediction that the log and `why` use.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use crate::doctor::snapshot::{DirectoryScan, FailureClass, PluginFacts, PredictedFailure};
+use jiff::Timestamp;
+
+use crate::doctor::snapshot::{
+    DirectoryScan, FailureClass, PluginFacts, PredictedFailure, ProgramFacts,
+};
 use crate::exec::error::{Absence, ExecError, FailedPath, FileRole, LocatedError, Place};
 use crate::exec::predict::{ExecContext, Prediction};
 use crate::host::consumer::{Consumer, ConsumerProcess};
-use crate::host::timeout::SCAN_TIMEOUT;
-use crate::model::{Capabilities, Cause, Context, Credentials, FileKind, Perms, RawName, Result};
+use crate::host::process_context::ProcessContext;
+use crate::host::timeout::{SCAN_TIMEOUT, in_child};
+use crate::model::{
+    Capabilities, Cause, Context, Credentials, Diagnosis, Explanation, FileKind, Perms, Pid,
+    RawName, Result, reason,
+};
+use crate::plugin::settings::runtime::{HandlerProgram, Location};
 use crate::plugin::{Kind, layout};
 use crate::policy::verdict;
 use crate::startup::{Confinement, examine};
@@ -38,35 +48,50 @@ pub fn scan(kind: Kind, process: &ConsumerProcess) -> Result<DirectoryScan> {
         let configuration = consumer.configuration.as_ref();
         let environment = root.context.environment();
         let plugins =
-            layout::expected_plugins(kind, &listing, configuration).into_iter().map(|it| {
+            layout::expected_plugins(kind, &listing, configuration).into_iter().map(|expected| {
                 child::report_progress();
-                let path = consumer.directory.join(&it.path);
+                let path = consumer.directory.join(&expected.path);
                 let examine_as = |credentials: &Credentials| {
                     let context = ExecContext { credentials, ..*context };
                     examine(&context, mounts, &environment, confinement, &path)
                 };
-                let is_explained = !it.is_installed
+                let is_explained = !expected.is_installed
                     && layout::missing_plugin(
                         kind,
                         &consumer.directory,
                         &listing,
                         configuration,
-                        &it.path,
+                        &expected.path,
                     )
                     .cause
                         != Cause::MissingFile;
                 let describe =
-                    |error: &LocatedError| describe(consumer, &it.path, is_explained, error);
+                    |error: &LocatedError| describe(consumer, &expected.path, is_explained, error);
                 PluginFacts {
-                    path: RawName::new(&it.path),
-                    is_installed: it.is_installed,
+                    path: RawName::new(&expected.path),
+                    is_installed: expected.is_installed,
+                    changed: last_change(&file::magic_link(&dir).join(&expected.path)),
                     failures: predict(context.credentials, examine_as, describe),
                 }
             });
-        Ok(DirectoryScan::Listed { plugins: plugins.collect(), listing, unlistable })
+        // A symlink that nothing names may lead to a directory or a document, and so be no plugin.
+        let is_plugin = |plugin: &PluginFacts| {
+            let is_no_program = |failure: &PredictedFailure| {
+                matches!(failure.cause, Cause::NotAFile | Cause::NotExecutable)
+            };
+            kind == Kind::FlexVolume
+                || configuration.is_some()
+                || !plugin.failures.iter().any(is_no_program)
+        };
+        Ok(DirectoryScan::Listed {
+            plugins: plugins.filter(is_plugin).collect(),
+            listing,
+            unlistable,
+        })
     };
-    let failed =
-        |it: io::Error| DirectoryScan::Failed { errno: it.raw_os_error().unwrap_or(libc::EIO) };
+    let failed = |error: io::Error| DirectoryScan::Failed {
+        errno: error.raw_os_error().unwrap_or(libc::EIO),
+    };
     let scan =
         root.context.run_in_child(|context, mounts| read(context, mounts).unwrap_or_else(failed));
     let scan = scan.cannot(format_args!("examine the plugins of {}", consumer.label))?;
@@ -79,7 +104,7 @@ fn predict(
     describe: impl Fn(&LocatedError) -> PredictedFailure,
 ) -> Vec<PredictedFailure> {
     let failure_as =
-        |credentials: &Credentials| examine_as(credentials).fault.map(|it| describe(&it));
+        |credentials: &Credentials| examine_as(credentials).fault.map(|error| describe(&error));
     let mut failures = Vec::from_iter(failure_as(caller));
     if let [PredictedFailure { class: FailureClass::Refused { .. }, .. }] = failures[..] {
         // Nobody should restart a control plane only to learn of the next failure.
@@ -136,13 +161,57 @@ fn describe(
     }
 }
 
-/// `None` if `source` did not answer in time.
-pub fn installed_in(kind: Kind, source: &Path) -> Result<Option<BTreeSet<RawName>>> {
+/// The error says why that is not known.
+pub fn installed_in(kind: Kind, source: &Path) -> Result<BTreeSet<RawName>, String> {
     let list = || {
-        let listing = file::open_path(source).ok().and_then(|dir| layout::list(dir).ok());
-        let plugins = layout::expected_plugins(kind, &listing.unwrap_or_default(), None);
-        plugins.iter().filter(|it| it.is_installed).map(|it| RawName::new(&it.path)).collect()
+        let listing = match file::open_path(source).map_err(io::Error::from).and_then(layout::list)
+        {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR)) => {
+                Vec::new()
+            }
+            listing => listing.map_err(reason)?,
+        };
+        let plugins = layout::expected_plugins(kind, &listing, None).into_iter();
+        Ok(plugins
+            .filter(|plugin| plugin.is_installed)
+            .map(|plugin| RawName::new(plugin.path))
+            .collect())
     };
-    child::run_with_timeout(SCAN_TIMEOUT, list)
-        .cannot(format_args!("read {}", RawName::new(source)))
+    in_child(SCAN_TIMEOUT, list).map_err(reason)?
+}
+
+/// Whether the runtime with this pid could start each of `programs`.
+pub fn examine_programs(
+    pid: Pid,
+    programs: &[HandlerProgram],
+) -> Result<Vec<ProgramFacts>, String> {
+    let runtime = ProcessContext::of_pid(pid).map_err(|error| error.message)?;
+    let examined = runtime.run_in_child(|context, mounts| {
+        let facts = |program: &HandlerProgram| {
+            let Location::Found(path) = &program.location else { return ProgramFacts::default() };
+            let prediction =
+                examine(context, mounts, &runtime.environment(), &runtime.confinement, path);
+            let explain = |error: Box<LocatedError>| {
+                let Diagnosis { cause, detail, remedy, .. } = error.diagnosis(None);
+                Explanation {
+                    cause,
+                    detail: detail.unwrap_or_default(),
+                    remedy: remedy.unwrap_or_default(),
+                }
+            };
+            let in_root = Path::new(&format!("/proc/{pid}/root"))
+                .join(path.strip_prefix("/").unwrap_or(path));
+            ProgramFacts { failure: prediction.fault.map(explain), changed: last_change(&in_root) }
+        };
+        programs.iter().map(facts).collect()
+    });
+    examined.map_err(reason)?.ok_or("a mount on the way to them does not answer".into())
+}
+
+/// Of a file or the symlink to it. This may hang.
+pub fn last_change(path: &Path) -> Option<Timestamp> {
+    let both = [fs::symlink_metadata(path), fs::metadata(path)].into_iter().flatten();
+    let ctimes = both.filter_map(|own| Timestamp::new(own.ctime(), own.ctime_nsec() as i32).ok());
+    // One in the future is from before the clock was set back.
+    ctimes.filter(|&ctime| ctime <= Timestamp::now()).max()
 }

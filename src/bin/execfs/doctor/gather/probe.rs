@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::doctor::snapshot::{DirectoryScan, ProbeFacts};
 use crate::host::consumer::{ConsumerId, ConsumerProcess};
 use crate::host::mount_table::rebase;
-use crate::host::timeout::{SCAN_TIMEOUT, try_in_child};
+use crate::host::timeout::{SCAN_TIMEOUT, in_child};
 use crate::model::{Context, Error, RawName, Result, Uid};
 use crate::plugin::{Kind, ReplyStream, Secrets, reply};
 use crate::proc::Process;
@@ -83,7 +83,7 @@ fn privileges(process: &Process) -> io::Result<Privileges> {
 
 /// It is in the process's memory, which may be paged from a stalled mount.
 fn environment(process: &Process) -> io::Result<Vec<u8>> {
-    let read = try_in_child(SCAN_TIMEOUT, || process.read("environ").ok());
+    let read = in_child(SCAN_TIMEOUT, || process.read("environ").ok())?;
     read.ok_or_else(|| io::Error::other("its environment cannot be read"))
 }
 

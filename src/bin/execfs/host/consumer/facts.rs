@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::host::mount_status::MountStatus;
 use crate::host::mount_users::BindState;
 use crate::model::{Pid, RawName, Uid, Workload};
+use crate::plugin::settings::{Read, Settings};
 use crate::plugin::{Configuration, ConsumerRole};
 use crate::sys::mount::health::Health;
 use crate::sys::mountinfo::Mount;
@@ -28,7 +30,7 @@ impl ConsumerId {
     /// Whether a process may be this consumer or its child: nothing that is known says otherwise.
     pub fn may_be(&self, uid: Uid, theirs: &Workload) -> bool {
         let ours = &self.workload;
-        let is_unknown = |it: &Workload| it.pod.is_none() && it.unit.is_none();
+        let is_unknown = |own: &Workload| own.pod.is_none() && own.unit.is_none();
         let is_same = ours.pod == theirs.pod && (ours.pod.is_some() || ours.unit == theirs.unit);
         uid == self.uid && (is_same || is_unknown(ours) || is_unknown(theirs))
     }
@@ -41,6 +43,17 @@ impl fmt::Display for ConsumerId {
         self.workload.describe().iter().try_for_each(|names| write!(f, "{names}, "))?;
         write!(f, "uid {})", self.uid)
     }
+}
+
+/// A process that runs plugins, or the unit of one that is not running.
+pub struct Program {
+    pub label: ConsumerId,
+    pub started: Option<Timestamp>,
+    /// The systemd service that runs it, unless it is in a container.
+    pub service: Option<String>,
+    /// `None` for one that is not running.
+    pub restart_command: Option<String>,
+    pub settings: Read<Settings>,
 }
 
 /// What is behind a consumer's plugin directory. Paths are the host's.
@@ -61,6 +74,8 @@ pub enum VolumeSource {
 pub enum Watch {
     /// It is not known to have set one.
     None,
+    /// Its directory did not answer, so the watches could not be compared with it.
+    Unknown,
     Directory,
     /// On the source of its execfs mount. It is root, so it misses only the events for grants.
     Source,
@@ -118,7 +133,7 @@ impl Consumer {
 
     /// Whether it runs this plugin, as far as is known.
     pub fn needs(&self, plugin: &RawName) -> bool {
-        self.configuration.as_ref().is_none_or(|it| it.plugin(plugin.as_path()).is_some())
+        self.configuration.as_ref().is_none_or(|own| own.plugin(plugin.as_path()).is_some())
     }
 
     pub fn hold(&self, mount: &MountStatus) -> Option<BindState> {

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::facts::{Consumer, ConsumerId, VolumeSource, Watch};
+use super::facts::{Consumer, Program, VolumeSource, Watch};
 use super::root::ProcessRoot;
 use super::watch;
 use crate::daemon::registry;
 use crate::host::mount_status::HostMounts;
 use crate::host::mount_table::{FsPath, MountTable, is_removed, rebase, source_of};
-use crate::host::mount_users::{self, BindMatcher, BindState, MountTarget};
+use crate::host::mount_users::{BindMatcher, BindState, MountTarget};
 use crate::host::timeout::FILE_TIMEOUT;
 use crate::model::{Context, Credentials, Pid, RawName, Result, Uid};
 use crate::plugin::{Kind, PluginDirSetting};
@@ -28,16 +28,17 @@ impl ConsumerProcess {
     /// With `assumed`, the process only supplies the root for a consumer that is not running.
     pub(super) fn inspect(
         kind: Kind,
-        pid: Pid,
+        program: &Program,
         setting: &PluginDirSetting,
         assumed: Option<Credentials>,
         host: &HostMounts,
     ) -> Result<Self> {
+        let pid = program.label.pid.unwrap_or(Pid(std::process::id()));
         let action = format!("examine process {pid}");
         let process = Process::open(pid).cannot(&action)?;
         let root = ProcessRoot::of(&process).cannot(&action);
-        let mut root = root.map_err(|it| it.next("run this as root, while the process runs"))?;
-        let running = assumed.is_none().then_some(pid);
+        let mut root =
+            root.map_err(|error| error.next("run this as root, while the process runs"))?;
         if let Some(credentials) = assumed {
             root.context.credentials = credentials;
             root.context.workload = None;
@@ -58,19 +59,16 @@ impl ConsumerProcess {
             None => None,
         };
         let backing = backing.unwrap_or(VolumeSource::ContainerOnly);
-        let uid = root.context.credentials.uid;
-        let workload = root.context.workload.clone().unwrap_or_default();
         let mut consumer = Consumer {
-            label: ConsumerId { name: RawName::new(&setting.program), pid: running, uid, workload },
+            label: program.label.clone(),
             role: setting.role,
             configuration: setting.configuration.clone(),
             health: mount.as_ref().and_then(|mount| health_of(mount, pid, host)),
             source: backing.host_directory().map(source_behind),
             holds: Default::default(),
             watch: Watch::None,
-            restart_command: running.map(|_| mount_users::restart_command(&process)),
-            // A container's cgroup may be below its runtime's, which is not what starts it.
-            service: mount_users::service(&process).filter(|_| process.container().id.is_none()),
+            restart_command: program.restart_command.clone(),
+            service: program.service.clone(),
             directory,
             mount,
             backing,
@@ -82,7 +80,9 @@ impl ConsumerProcess {
                 consumer.holds.insert(mountpoint.clone(), hold);
             }
         }
-        if running.is_some() && !setting.is_supervisor && kind.protocol().consumer_watches_directory
+        if program.label.pid.is_some()
+            && program.settings.as_ref().is_ok_and(|own| !own.is_supervisor)
+            && kind.protocol().consumer_watches_directory
         {
             consumer.watch = watch::find(&consumer, &process, &root, &host.table);
         }
@@ -105,16 +105,19 @@ fn hold(consumer: &Consumer, matcher: &BindMatcher) -> Option<BindState> {
 
 fn health_of(mount: &Mount, pid: Pid, host: &HostMounts) -> Option<Health> {
     mount.is_execfs().then_some(())?;
-    let on_host = host.mounts.iter().find(|it| it.device == Some(mount.device));
-    on_host.map(|it| it.health).filter(|&it| it != Health::Unmounted).or_else(|| {
-        let root = PathBuf::from(format!("/proc/{pid}/root"));
-        health::ask(&rebase(&mount.point, Path::new("/"), &root)?).ok()
-    })
+    let on_host = host.mounts.iter().find(|status| status.device == Some(mount.device));
+    on_host.map(|status| status.health).filter(|&health| health != Health::Unmounted).or_else(
+        || {
+            let root = PathBuf::from(format!("/proc/{pid}/root"));
+            health::ask(&rebase(&mount.point, Path::new("/"), &root)?).ok()
+        },
+    )
 }
 
 /// `dir`, or the directory that is shown there if it is on an execfs mount.
 pub fn source_behind(dir: &Path) -> PathBuf {
-    let source = registry::all().iter().find_map(|it| rebase(dir, &it.mountpoint, &it.source));
+    let source =
+        registry::all().iter().find_map(|record| rebase(dir, &record.mountpoint, &record.source));
     source.unwrap_or_else(|| dir.to_owned())
 }
 
@@ -135,8 +138,10 @@ fn backing(mount: &Mount, directory: &Path, host: &MountTable) -> Option<VolumeS
 pub(super) fn path_in(process: &Process, directory: &Path, host: &MountTable) -> PathBuf {
     let records = registry::all();
     let source = source_behind(directory);
-    let mut names: Vec<_> =
-        records.iter().filter_map(|e| rebase(&source, &e.source, &e.mountpoint)).collect();
+    let mut names: Vec<_> = records
+        .iter()
+        .filter_map(|record| rebase(&source, &record.source, &record.mountpoint))
+        .collect();
     names.push(source.clone());
     let Ok(table) = MountTable::of(process) else { return directory.to_owned() };
 

@@ -15,8 +15,8 @@ use rustix::thread::{self, CapabilitySet};
 
 use crate::host::process_context::ProcessContext;
 use crate::host::timeout::SCAN_TIMEOUT;
-use crate::model::{Credentials, FileKind, RawName};
-use crate::plugin::ConfigFiles;
+use crate::model::{Credentials, FileKind, RawName, reason};
+use crate::plugin::settings::{self, ConfigFiles, FileFacts, Unreadable};
 use crate::proc::Process;
 use crate::sys::file;
 
@@ -80,8 +80,14 @@ impl ProcessRoot {
     }
 
     /// Takes the process's file credentials for good, so call this only in a child. The kernel
-    /// then refuses any file that the process could not read itself.
-    pub fn into_config_files(self) -> io::Result<impl ConfigFiles> {
+    /// then refuses any file that the process could not read itself. Without `running`, this is
+    /// only the root in which a consumer would start.
+    pub fn into_config_files(
+        self,
+        running: Option<&Process>,
+    ) -> io::Result<impl ConfigFiles + use<>> {
+        let environment = running.and_then(|process| process.read("environ").ok());
+        let environment = String::from_utf8_lossy(&environment.unwrap_or_default()).into_owned();
         let Credentials { uid, gid, groups, capabilities } = &self.context.credentials;
         let mut sets = thread::capabilities(None)?;
         sets.effective &= CapabilitySet::from_bits_retain(capabilities.0);
@@ -95,36 +101,81 @@ impl ProcessRoot {
         prctl::set_keepcaps(true)?;
         unistd::setresuid(uid.0.into(), uid.0.into(), uid.0.into())?;
         thread::set_capabilities(None, sets)?;
-        Ok(ProcessFiles { root: self, bytes_left: Cell::new(MAX_CONFIG_BYTES) })
+        Ok(ProcessFiles { root: self, environment, bytes_left: Cell::new(MAX_CONFIG_BYTES) })
     }
 }
 
 struct ProcessFiles {
     root: ProcessRoot,
+    environment: String,
     bytes_left: Cell<u64>,
 }
 
-impl ConfigFiles for ProcessFiles {
-    fn read(&self, path: &Path) -> Option<String> {
-        let fd = self.root.open_path(path).ok()?;
-        // open(2) blocks on a FIFO, and may have an effect on a device.
-        file::inode_perms(&fd).ok().filter(|it| it.kind == FileKind::Regular)?;
-        let mut file = file::reopen(&fd, OFlag::O_RDONLY).ok()?.take(self.bytes_left.get());
-        let text = io::read_to_string(&mut file).ok();
-        self.bytes_left.set(file.limit());
-        text
+impl ProcessFiles {
+    /// `None` if there is no such file.
+    fn open(&self, path: &Path) -> io::Result<Option<(OwnedFd, FileKind)>> {
+        match self.root.open_path(path) {
+            Err(Errno::ENOENT | Errno::ENOTDIR) => Ok(None),
+            opened => {
+                let fd = opened?;
+                let kind = file::stat(&fd)?.kind;
+                Ok(Some((fd, kind)))
+            }
+        }
     }
 
-    fn list(&self, path: &Path) -> Vec<PathBuf> {
-        let Ok(dir) = self.root.open_path(path) else { return Vec::new() };
-        let Ok(entries) = fs::read_dir(file::magic_link(&dir)) else { return Vec::new() };
-        let mut paths: Vec<_> = entries.flatten().map(|it| path.join(it.file_name())).collect();
+    fn contents(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        let Some((fd, kind)) = self.open(path)? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        match kind {
+            FileKind::Regular => {
+                file::reopen(&fd, OFlag::O_RDONLY)?
+                    .take(self.bytes_left.get() + 1)
+                    .read_to_end(&mut bytes)?;
+            }
+            // A link to this turns a drop-in off.
+            FileKind::CharDevice if self.root.resolve(path) == Path::new("/dev/null") => {}
+            // open(2) blocks on a FIFO, and may have an effect on a device.
+            _ => return Err(io::Error::other("it is not a regular file")),
+        }
+        let left = self.bytes_left.get().checked_sub(bytes.len() as u64);
+        let too_large = || io::Error::other("execfs reads at most 1 MiB of a consumer's files");
+        self.bytes_left.set(left.ok_or_else(too_large)?);
+        Ok(Some(bytes))
+    }
+
+    fn entries(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        let Some((dir, FileKind::Directory)) = self.open(path)? else { return Ok(Vec::new()) };
+        let entries = fs::read_dir(file::magic_link(&dir))?;
+        let paths = entries.map(|entry| Ok(path.join(entry?.file_name())));
+        let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
         paths.sort();
-        paths
+        Ok(paths)
+    }
+}
+
+impl ConfigFiles for ProcessFiles {
+    fn read(&self, path: &Path) -> settings::Read<Option<Vec<u8>>> {
+        self.contents(path).map_err(|error| Unreadable::new(path, reason(error)))
     }
 
-    fn kind(&self, path: &Path) -> Option<FileKind> {
-        Some(file::stat(&self.root.open_path(path).ok()?).ok()?.kind)
+    fn list(&self, path: &Path) -> settings::Read<Vec<PathBuf>> {
+        self.entries(path).map_err(|error| Unreadable::new(path, reason(error)))
+    }
+
+    fn stat(&self, path: &Path) -> Option<FileFacts> {
+        let stat = file::stat(&self.root.open_path(path).ok()?).ok()?;
+        Some(FileFacts {
+            id: (stat.device.internal_number(), stat.inode),
+            kind: stat.kind,
+            has_execute_bit: stat.mode.has_execute_bit(),
+            ctime: stat.changed.try_into().unwrap_or_default(),
+        })
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        let value = |variable: &str| Some(variable.strip_prefix(name)?.strip_prefix('=')?.into());
+        self.environment.split('\0').find_map(value)
     }
 
     fn executable(&self) -> Option<&Path> {

@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::{Consumer, Watch};
 use super::root::ProcessRoot;
+use super::stat;
 use crate::daemon::client::DaemonClient;
 use crate::daemon::registry;
 use crate::exec::SourceView;
 use crate::host::mount_table::MountTable;
-use crate::host::timeout::{SCAN_TIMEOUT, try_in_child};
-use crate::model::Uid;
+use crate::host::timeout::{SCAN_TIMEOUT, in_child};
+use crate::model::{RawName, Uid};
 use crate::plugin::ConsumerRole;
 use crate::proc::Process;
 use crate::sys::file;
@@ -48,8 +49,11 @@ pub fn find(
     if instances.is_empty() || matches!(consumer.health, Some(Health::Stalled | Health::Dead)) {
         return Watch::None;
     }
-    let Some(found) = try_in_child(SCAN_TIMEOUT, || directories(consumer, root, host)) else {
-        return Watch::None;
+    let found = match in_child(SCAN_TIMEOUT, || directories(consumer, root, host)) {
+        Ok(Some(found)) => found,
+        // There is no directory to watch, which the scan reports.
+        Ok(None) => return Watch::None,
+        Err(_) => return Watch::Unknown,
     };
     let watches =
         |inode: Option<WatchedInode>| instances.iter().flatten().any(|&it| Some(it) == inode);
@@ -80,15 +84,12 @@ fn instances(process: &Process) -> Vec<Vec<WatchedInode>> {
             number: u64::from_str_radix(field("ino:")?, 16).ok()?,
         })
     };
-    let read = |entry: fs::DirEntry| {
-        let fd = entry.file_name().into_string().ok()?;
-        let link = process.read_link(&format!("fd/{fd}")).ok()?;
+    let read = |(fd, link): (u32, RawName)| {
         (link.as_bytes() == b"anon_inode:inotify").then_some(())?;
         let info = process.read(&format!("fdinfo/{fd}")).ok()?;
         Some(String::from_utf8_lossy(&info).lines().filter_map(parse).collect())
     };
-    let fds = fs::read_dir(format!("/proc/{}/fd", process.id));
-    fds.into_iter().flatten().flatten().filter_map(read).collect()
+    stat::descriptors(process).into_iter().filter_map(read).collect()
 }
 
 /// This may hang.

@@ -1,6 +1,5 @@
 //! The execfs units of this host: their names, their files, and what systemd says about them.
 
-pub mod command_line;
 pub mod install_root;
 pub mod systemctl;
 

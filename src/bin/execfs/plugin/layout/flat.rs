@@ -13,13 +13,21 @@ pub fn plugins(
     listing: &[Listed],
     configuration: Option<&Configuration>,
 ) -> Vec<ExpectedPlugin> {
-    let programs = listing.iter().filter(|it| matches!(it.kind, ListedKind::Program));
-    let mut paths: BTreeSet<_> = programs.map(|it| it.name.as_path()).collect();
+    // If a file of the configuration cannot be read, it is not known which of the others matter.
+    let is_candidate = |file: &&Listed| match (&file.kind, configuration) {
+        (ListedKind::Program, Some(known)) => known.unreadable.is_empty(),
+        (ListedKind::Program | ListedKind::Symlink, None) => true,
+        _ => false,
+    };
+    let mut paths: BTreeSet<_> =
+        listing.iter().filter(is_candidate).map(|file| file.name.as_path()).collect();
     paths.retain(|path| kind.protocol().is_plugin_path(path) && !is_document(path));
-    paths.extend(configuration.iter().flat_map(|it| &it.plugins).map(|it| Path::new(&it.name)));
+    let configured = configuration.iter().flat_map(|known| &known.plugins);
+    paths.extend(configured.map(|plugin| Path::new(&plugin.name)));
+    let installed: BTreeSet<_> = listing.iter().map(|file| file.name.as_path()).collect();
     let plugin = |path: &Path| ExpectedPlugin {
         path: path.to_owned(),
-        is_installed: listing.iter().any(|it| it.name.as_path() == path),
+        is_installed: installed.contains(path),
     };
     paths.into_iter().map(plugin).collect()
 }
@@ -31,7 +39,7 @@ pub fn missing_plugin(
     plugin: &Path,
     effect: &str,
 ) -> Defect {
-    let file = configuration.and_then(|it| it.plugin(plugin)?.named_in.as_ref()).map(word);
+    let file = configuration.and_then(|known| known.plugin(plugin)?.named_in.as_ref()).map(word);
     let [name, top] = [plugin, top].map(word);
     let (need, other_way) = match file {
         Some(file) => (format!("{file} needs"), format!(" If it is not wanted, change {file}.")),

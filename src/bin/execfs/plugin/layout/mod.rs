@@ -25,6 +25,8 @@ pub struct Listed {
 pub enum ListedKind {
     /// Its contents are listed only if it is at the top.
     Directory(Vec<Listed>),
+    /// A directory that cannot be listed, so that nothing is known of its contents.
+    ClosedDirectory,
     Symlink,
     /// A regular file with an execute bit.
     Program,
@@ -82,10 +84,10 @@ pub fn stray_files(kind: Kind, top: &Path, listing: &[Listed]) -> Vec<(PathBuf, 
 pub fn list(dir: impl AsFd) -> io::Result<Vec<Listed>> {
     let mut listing = list_one_level(&dir)?;
     for Listed { name, kind } in &mut listing {
-        if let ListedKind::Directory(contents) = kind
-            && let Ok(subdirectory) = file::open_path_beneath(&dir, name.as_path())
-        {
-            *contents = list_one_level(subdirectory).unwrap_or_default();
+        if let ListedKind::Directory(_) = kind {
+            let subdirectory = file::open_path_beneath(&dir, name.as_path());
+            let contents = subdirectory.map_err(io::Error::from).and_then(list_one_level);
+            *kind = contents.map_or(ListedKind::ClosedDirectory, ListedKind::Directory);
         }
     }
     Ok(listing)
@@ -94,16 +96,24 @@ pub fn list(dir: impl AsFd) -> io::Result<Vec<Listed>> {
 fn list_one_level(dir: impl AsFd) -> io::Result<Vec<Listed>> {
     let describe = |entry: fs::DirEntry| {
         child::report_progress();
-        let kind = match entry.metadata().ok()? {
-            it if it.is_dir() => ListedKind::Directory(Vec::new()),
-            it if it.is_symlink() => ListedKind::Symlink,
-            it if it.is_file() && Mode::new(it.mode()).has_execute_bit() => ListedKind::Program,
-            _ => ListedKind::Other,
+        let kind = match entry.metadata() {
+            Ok(own) if own.is_dir() => ListedKind::Directory(Vec::new()),
+            Ok(own) if own.is_symlink() => ListedKind::Symlink,
+            Ok(own) if own.is_file() && Mode::new(own.mode()).has_execute_bit() => {
+                ListedKind::Program
+            }
+            Ok(_) => ListedKind::Other,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+            // A mount on it has ended, or fails. The prediction of the exec says which.
+            Err(_) if entry.file_type().is_ok_and(|own| own.is_dir()) => {
+                ListedKind::ClosedDirectory
+            }
+            Err(_) => ListedKind::Program,
         };
         Some(Listed { name: RawName::new(entry.file_name()), kind })
     };
-    let entries = fs::read_dir(file::magic_link(&dir))?.flatten();
-    let mut listing: Vec<_> = entries.filter_map(describe).collect();
+    let entries = fs::read_dir(file::magic_link(&dir))?.collect::<io::Result<Vec<_>>>()?;
+    let mut listing: Vec<_> = entries.into_iter().filter_map(describe).collect();
     listing.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(listing)
 }

@@ -9,7 +9,9 @@ use crate::plugin::Defect;
 pub fn drivers(listing: &[Listed]) -> Vec<ExpectedPlugin> {
     let driver = |dir: &Listed| {
         let name = RawName::from_bytes(dir.name.as_bytes().rsplit(|&byte| byte == b'~').next()?);
-        let is_installed = contents(dir)?.iter().any(|file| file.name == name);
+        // In a closed directory, the prediction of the exec says what is wrong.
+        let is_installed = matches!(dir.kind, ListedKind::ClosedDirectory)
+            || contents(dir)?.iter().any(|file| file.name == name);
         Some(ExpectedPlugin { path: dir.name.as_path().join(name.as_path()), is_installed })
     };
     visible(listing).filter_map(driver).collect()
@@ -17,9 +19,10 @@ pub fn drivers(listing: &[Listed]) -> Vec<ExpectedPlugin> {
 
 /// Files at the top, with no driver's directory beside them, may be plugins of another kind.
 pub fn is_for_drivers(listing: &[Listed]) -> bool {
-    let is_driver =
-        |it: &ExpectedPlugin| it.is_installed || it.path.to_string_lossy().contains('~');
-    visible(listing).all(|it| contents(it).is_some()) || drivers(listing).iter().any(is_driver)
+    let is_driver = |driver: &ExpectedPlugin| {
+        driver.is_installed || driver.path.to_string_lossy().contains('~')
+    };
+    visible(listing).all(|file| contents(file).is_some()) || drivers(listing).iter().any(is_driver)
 }
 
 pub fn stray_files(top: &Path, listing: &[Listed]) -> Vec<(PathBuf, Defect)> {
@@ -27,7 +30,7 @@ pub fn stray_files(top: &Path, listing: &[Listed]) -> Vec<(PathBuf, Defect)> {
     let has_drivers = is_for_drivers(listing);
     let stray = |file: &Listed| {
         let (what, advice) = match file.kind {
-            ListedKind::Directory(_) => return None,
+            ListedKind::Directory(_) | ListedKind::ClosedDirectory => return None,
             ListedKind::Symlink => (
                 "a symlink, which Kubernetes skips when it starts",
                 "If it stands for a driver, put a real directory in its place.",
@@ -62,11 +65,11 @@ pub fn stray_files(top: &Path, listing: &[Listed]) -> Vec<(PathBuf, Defect)> {
 
 pub fn missing_driver(top: &Path, listing: &[Listed], driver: &Path) -> Defect {
     let dir = driver.parent().unwrap_or(driver);
-    let files = listing.iter().find(|it| it.name.as_path() == dir).and_then(contents);
+    let files = listing.iter().find(|file| file.name.as_path() == dir).and_then(contents);
     let files = files.unwrap_or_default();
-    let program = visible(files).find(|it| matches!(it.kind, ListedKind::Program));
+    let program = visible(files).find(|file| matches!(file.kind, ListedKind::Program));
     let only = visible(files).next().filter(|_| visible(files).count() == 1);
-    if let Some(Listed { name, .. }) = program.or(only).filter(|it| contents(it).is_none()) {
+    if let Some(Listed { name, .. }) = program.or(only).filter(|file| contents(file).is_none()) {
         let detail = format!(
             "Kubernetes runs {}, but the file in that directory is called {}.",
             word(driver),

@@ -1,144 +1,117 @@
 //! Which processes run FlexVolume drivers, and how each is given its plugin directory.
 
-use std::path::Path;
-
-use yaml_rust2::Yaml;
-
+use super::containerd::DEFAULT_SOCKET;
 use super::go_flags::GoFlags;
+use super::kubelet::{self, Setting};
 use super::rancher::Rancher;
-use super::{ConfigFiles, ConsumerRole, PluginDirSetting};
+use super::{ConfigFiles, ConsumerRole, PluginDirSetting, Read, Settings};
 use crate::plugin::kinds::{DEFAULT_DRIVERS, K0S_DRIVERS, VOLUMEPLUGINS};
 
 pub const KUBELET_FLAG: &str = "volume-plugin-dir";
 pub const MANAGER_FLAG: &str = "flex-volume-plugin-dir";
-/// Of a `--config-dir`, where a symlink could make a loop.
-const MAX_DEPTH: usize = 8;
+const KUBELET_DIRECTORY: Setting =
+    Setting { flag: KUBELET_FLAG, key: "volumePluginDir", is_path: true };
 
-pub fn settings(
-    program: &str,
-    flags: GoFlags,
-    files: &dyn ConfigFiles,
-) -> Option<Vec<PluginDirSetting>> {
-    let manager = |flags: &GoFlags| flags.last(&[MANAGER_FLAG]).map(String::from);
+/// The flags of the components in one program. It lacks those that are `None`.
+#[derive(Default)]
+struct Components {
+    kubelet: Option<GoFlags>,
+    manager: Option<GoFlags>,
+}
+
+/// `None` if the program is no consumer.
+pub fn settings(program: &str, flags: &GoFlags, files: &dyn ConfigFiles) -> Read<Option<Settings>> {
+    let Components { kubelet, manager } = components(program, flags, files)?;
     let (of_kubelet, of_manager) = match program {
-        "kubelet" => (Some(kubelet(&flags, files)), None),
-        "kube-controller-manager" | "controller-manager" => (None, Some(manager(&flags))),
-        "k3s" | "k3s-server" | "k3s-agent" | "rke2" => {
-            let default = || (program == "rke2").then(|| VOLUMEPLUGINS.to_owned());
-            let settings = Rancher::read(program, &flags, files)?;
-            let of_manager =
-                settings.passed(&["kube-controller-manager-arg", "kube-controller-arg"]);
-            let of_kubelet = || rancher_kubelet(&settings, files).or_else(default);
-            (
-                (!settings.has("disable-agent")).then(of_kubelet),
-                settings.is_server.then(|| manager(&of_manager).or_else(default)),
-            )
+        "rke2" => (VOLUMEPLUGINS, VOLUMEPLUGINS),
+        // k0s gives its own directory to the kubelet alone.
+        "k0s" => (K0S_DRIVERS, DEFAULT_DRIVERS),
+        _ => (DEFAULT_DRIVERS, DEFAULT_DRIVERS),
+    };
+    let mut settings =
+        Settings { is_supervisor: matches!(program, "rke2" | "k0s"), ..Settings::default() };
+    let mut add = |role, given: Option<&str>, default| {
+        let directory = given.filter(|dir| !dir.is_empty()).unwrap_or(default).into();
+        settings.directories.push(PluginDirSetting { role, directory, configuration: None });
+    };
+    if let Some(flags) = &kubelet {
+        add(ConsumerRole::Kubelet, KUBELET_DIRECTORY.read(flags, files)?.as_deref(), of_kubelet);
+    }
+    if let Some(flags) = &manager {
+        add(ConsumerRole::ControllerManager, flags.last(&[MANAGER_FLAG]), of_manager);
+    }
+    // The kubelet that a supervisor starts has the endpoint in its own arguments.
+    let kubelet = kubelet.filter(|_| !settings.is_supervisor);
+    let usual = if program.starts_with("k3s") {
+        "/run/k3s/containerd/containerd.sock"
+    } else {
+        DEFAULT_SOCKET
+    };
+    settings.runtime_endpoint =
+        kubelet.and_then(|flags| kubelet::runtime_endpoint(&flags, files, usual));
+    Ok(Some(settings).filter(|settings| !settings.directories.is_empty()))
+}
+
+fn components(program: &str, flags: &GoFlags, files: &dyn ConfigFiles) -> Read<Components> {
+    Ok(match program {
+        "kubelet" => Components { kubelet: Some(flags.clone()), manager: None },
+        "kube-controller-manager" | "controller-manager" => {
+            Components { kubelet: None, manager: Some(flags.clone()) }
         }
-        "k0s" => {
-            let extra = |name| GoFlags::split(flags.last(&[name]).unwrap_or_default());
-            let is_controller = flags.subcommand(&["controller", "worker"])? != "worker";
-            let is_worker = !is_controller || flags.has("enable-worker") || flags.has("single");
-            let of_manager = || {
-                manager(&extra("kube-controller-manager-extra-args"))
-                    .or_else(|| k0s_setting(&flags, files))
-            };
-            // k0s gives its own directory to the kubelet alone.
-            let of_kubelet =
-                || kubelet(&extra("kubelet-extra-args"), files).or(Some(K0S_DRIVERS.into()));
-            (is_worker.then(of_kubelet), is_controller.then(of_manager))
+        "kubelite" => {
+            let of = |flag| kubelet::kubelite_flags(flags, flag, files);
+            let has_manager = flags.last(&["start-control-plane"]) != Some("false");
+            let manager = has_manager.then(|| of("controller-manager-args-file")).transpose()?;
+            Components { kubelet: Some(of("kubelet-args-file")?), manager }
         }
-        _ => return None,
-    };
-    let setting = |(role, directory): (ConsumerRole, Option<Option<String>>)| {
-        let directory = directory?.filter(|dir| !dir.is_empty());
-        Some(PluginDirSetting {
-            program: program.to_owned(),
-            role,
-            directory: directory.unwrap_or(DEFAULT_DRIVERS.into()).into(),
-            is_supervisor: matches!(program, "rke2" | "k0s"),
-            configuration: None,
-        })
-    };
-    let roles =
-        [(ConsumerRole::Kubelet, of_kubelet), (ConsumerRole::ControllerManager, of_manager)];
-    Some(roles.into_iter().filter_map(setting).collect())
-}
-
-/// The flag overrides the drop-ins, the last of which overrides the configuration file.
-fn kubelet(flags: &GoFlags, files: &dyn ConfigFiles) -> Option<String> {
-    let of_drop_ins = || in_config_dir(files, flags.last(&["config-dir"])?.as_ref(), MAX_DEPTH);
-    let of_file = || {
-        let file = Path::new(flags.last(&["config"])?);
-        // The kubelet resolves a relative path against the file, but not one from a drop-in.
-        let directory = in_config_file(files, file).filter(|it| !it.is_empty())?;
-        Some(file.parent()?.join(directory).to_str()?.to_owned())
-    };
-    flags.last(&[KUBELET_FLAG]).map(String::from).or_else(of_drop_ins).or_else(of_file)
-}
-
-fn in_config_file(files: &dyn ConfigFiles, path: &Path) -> Option<String> {
-    yaml(files, path)["volumePluginDir"].as_str().map(String::from)
-}
-
-/// The kubelet walks the whole tree in the order of the names, and the last setting wins.
-fn in_config_dir(files: &dyn ConfigFiles, dir: &Path, depth: usize) -> Option<String> {
-    files.list(dir).iter().rev().find_map(|path| {
-        let is_drop_in = path.extension() == Some("conf".as_ref());
-        let own = is_drop_in.then(|| in_config_file(files, path)).flatten();
-        own.or_else(|| in_config_dir(files, path, depth.checked_sub(1)?))
+        "k0s" => k0s(flags, files)?,
+        _ => Rancher::read(program, flags, files)?.map(|own| rancher(&own)).unwrap_or_default(),
     })
 }
 
-fn k0s_setting(flags: &GoFlags, files: &dyn ConfigFiles) -> Option<String> {
-    let file = yaml(files, flags.last(&["config", "c"]).unwrap_or("/etc/k0s/k0s.yaml").as_ref());
-    file["spec"]["controllerManager"]["extraArgs"][MANAGER_FLAG].as_str().map(String::from)
+fn rancher(own: &Rancher) -> Components {
+    let default = format!("/var/lib/rancher/{}", own.program);
+    let data = own.value(&["data-dir", "d"]).unwrap_or(&default);
+    // Its kubelet reads a directory of drop-ins, into which any `config` is copied at the start.
+    let mut kubelet = own.passed(&["kubelet-arg"]);
+    kubelet.0.push(format!("--config-dir={data}/agent/etc/kubelet.conf.d"));
+    let endpoint = own.value(&["container-runtime-endpoint"]);
+    kubelet.0.extend(endpoint.map(|socket| format!("--container-runtime-endpoint={socket}")));
+    let manager = own.passed(&["kube-controller-manager-arg", "kube-controller-arg"]);
+    Components {
+        kubelet: (!own.has("disable-agent")).then_some(kubelet),
+        manager: own.is_server.then_some(manager),
+    }
 }
 
-/// Its kubelet reads a directory of drop-ins, into which any `config` is copied at the start.
-fn rancher_kubelet(rancher: &Rancher, files: &dyn ConfigFiles) -> Option<String> {
-    let default = format!("/var/lib/rancher/{}", rancher.program);
-    let data = rancher.value(&["data-dir", "d"]).unwrap_or(&default);
-    let drop_ins = Path::new(data).join("agent/etc/kubelet.conf.d");
-    let flags = rancher.passed(&["kubelet-arg"]);
-    let of_flag = flags.last(&[KUBELET_FLAG]).map(String::from);
-    of_flag
-        .or_else(|| in_config_dir(files, &drop_ins, MAX_DEPTH))
-        .or_else(|| kubelet(&flags, files))
-}
-
-fn yaml(files: &dyn ConfigFiles, path: &Path) -> Yaml {
-    super::yaml::parse(&files.read(path).unwrap_or_default())
+fn k0s(flags: &GoFlags, files: &dyn ConfigFiles) -> Read<Components> {
+    let Some(subcommand) = flags.subcommand(&["controller", "worker"]) else {
+        return Ok(Components::default());
+    };
+    let extra = |name| GoFlags::split(flags.last(&[name]).unwrap_or_default());
+    let is_worker = subcommand == "worker" || flags.has("enable-worker") || flags.has("single");
+    let kubelet = is_worker.then(|| extra("kubelet-extra-args"));
+    if subcommand == "worker" {
+        return Ok(Components { kubelet, manager: None });
+    }
+    let file = flags.last(&["config", "c"]).unwrap_or("/etc/k0s/k0s.yaml");
+    let file = files.yaml(file.as_ref())?.unwrap_or_default();
+    let in_file = file["spec"]["controllerManager"]["extraArgs"][MANAGER_FLAG].as_str();
+    let in_file = in_file.map(|dir| format!("--{MANAGER_FLAG}={dir}")).into_iter();
+    let manager = GoFlags(in_file.chain(extra("kube-controller-manager-extra-args").0).collect());
+    Ok(Components { kubelet, manager: Some(manager) })
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use super::*;
-    use crate::model::FileKind;
-    use crate::plugin::Kind;
-
-    impl ConfigFiles for &[(&str, &str)] {
-        fn read(&self, path: &Path) -> Option<String> {
-            self.iter().find(|(name, _)| path == Path::new(name)).map(|(_, text)| text.to_string())
-        }
-
-        fn list(&self, dir: &Path) -> Vec<PathBuf> {
-            let paths = self.iter().map(|(name, _)| PathBuf::from(name));
-            let child = |path: PathBuf| Some(dir.join(path.strip_prefix(dir).ok()?.iter().next()?));
-            paths.filter_map(child).collect()
-        }
-
-        fn kind(&self, path: &Path) -> Option<FileKind> {
-            let is_directory = !self.list(path).is_empty();
-            self.read(path)
-                .map(|_| FileKind::Regular)
-                .or(is_directory.then_some(FileKind::Directory))
-        }
-    }
+    use crate::plugin::{Kind, settings};
 
     const FILES: &[(&str, &str)] = &[
         ("/k.yaml", "kind: KubeletConfiguration\nvolumePluginDir: \"/yaml\" # why\n"),
+        ("/broken.yaml", "volumePluginDir: /a\nb: ["),
+        ("/snap/kubelet", "# why\n--v=2\n--volume-plugin-dir=\"${SNAP_COMMON}/flex\"\n"),
+        ("$SNAP_COMMON", "/common"),
         ("/k.json", r#"{"kind": "KubeletConfiguration", "volumePluginDir": "/json"}"#),
         ("/k.d/10.conf", "volumePluginDir: /first"),
         ("/k.d/20.conf", "volumePluginDir: /second"),
@@ -190,13 +163,30 @@ mod tests {
             ("k0s|controller", &["/c"]),
             ("k0s|controller|--single", &[K0S_DRIVERS, "/c"]),
             ("k0s|worker|--kubelet-extra-args=--v=2 --volume-plugin-dir=/a", &["/a"]),
+            ("kubelite|--kubelet-args-file=/snap/kubelet", &["/common/flex", default]),
+            (
+                "kubelite|--kubelet-args-file=/snap/kubelet|--start-control-plane=false",
+                &["/common/flex"],
+            ),
+            ("kubelet|--config=/broken.yaml|--volume-plugin-dir=/a", &["/a"]),
+            ("kubelet|--config=/broken.yaml", &["cannot read /broken.yaml"]),
+            ("kubelet|--config=/gone.yaml", &["cannot read /gone.yaml"]),
+            ("k3s|agent|-c|/broken.yaml", &["cannot read /broken.yaml"]),
             ("k3s|kubectl|logs|server", &[]),
             ("/usr/bin/kube-controllers", &[]),
         ];
         for (line, expected) in cases {
             let arguments: Vec<_> = line.split('|').map(String::from).collect();
-            let settings = crate::plugin::settings::read(Kind::FlexVolume, &arguments, &FILES);
-            let found: Vec<_> = settings.iter().filter_map(|it| it.directory.to_str()).collect();
+            let found =
+                match settings::read(Kind::FlexVolume, &arguments, &FILES, &Default::default()) {
+                    Some((_, Ok(own))) => Vec::from_iter(
+                        own.directories.iter().map(|dir| dir.directory.display().to_string()),
+                    ),
+                    Some((_, Err(unreadable))) => {
+                        vec![format!("cannot read {}", unreadable.path.display())]
+                    }
+                    None => Vec::new(),
+                };
             assert_eq!(found, *expected, "{line}");
         }
     }

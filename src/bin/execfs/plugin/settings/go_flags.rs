@@ -19,6 +19,7 @@ pub fn find_program<T>(
 }
 
 /// Each is `--name=value` or `--name value`, where `_` may stand for `-`.
+#[derive(Clone)]
 pub struct GoFlags(pub Vec<String>);
 
 impl GoFlags {

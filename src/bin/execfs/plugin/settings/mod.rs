@@ -1,12 +1,19 @@
-//! A consumer's plugin directory, and the plugins that it needs, from its flags and its files.
-//! Nothing else of those files is kept, since their other values may be secret.
+//! A consumer's plugin directories, and the plugins that it needs there.
+//!
+//! A runtime's own answer through CRI comes first. Flags and files are the fallback, and are read as
+//! leniently as the consumer reads them. A file that still cannot be read is an [`Unreadable`], and
+//! never "no setting". Nothing else of those files is kept, since their other values may be secret.
 
+mod containerd;
 mod credential_provider;
+mod crio;
+mod files;
 mod flexvolume;
 mod go_flags;
+mod kubelet;
 mod network;
 mod rancher;
-mod runtimes;
+pub mod runtime;
 mod yaml;
 
 use std::path::{Path, PathBuf};
@@ -14,31 +21,40 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Defect, Kind};
-use crate::model::FileKind;
+pub use files::{Change, ConfigFiles, FileFacts, Read, Unreadable};
 use go_flags::{GoFlags, find_program};
+use runtime::{CriAnswer, Runtime, Socket};
 
 /// Whether a process with this `comm`, which the kernel cuts to 15 bytes, may be a consumer.
 pub fn may_be_consumer(kind: Kind, comm: &[u8]) -> bool {
     let starts = |names: &[&str]| names.iter().any(|name| comm.starts_with(name.as_bytes()));
+    let has_kubelet = starts(&["kubelet", "kubelite", "k3s", "rke2"]);
     match kind {
-        Kind::FlexVolume => {
-            starts(&["kubelet", "kube-controller", "hyperkube", "k3s", "rke2", "k0s"])
-        }
+        Kind::FlexVolume => has_kubelet || starts(&["kube-controller", "hyperkube", "k0s"]),
         Kind::Cni => matches!(comm.trim_ascii_end(), b"containerd" | b"crio"),
-        Kind::CredentialProvider => starts(&["kubelet", "k3s", "rke2"]),
+        Kind::CredentialProvider => has_kubelet,
     }
 }
 
-/// One for each role and directory that the process has. Empty if it is no consumer.
-pub fn read(kind: Kind, arguments: &[String], files: &dyn ConfigFiles) -> Vec<PluginDirSetting> {
-    let of_program = |program: &str, flags| match kind {
-        Kind::FlexVolume => flexvolume::settings(program, flags, files),
-        Kind::Cni => runtimes::settings(program, &flags, files),
-        Kind::CredentialProvider => {
-            Some(vec![credential_provider::setting(program, flags, files)?])
-        }
-    };
-    find_program(arguments, of_program).unwrap_or_default()
+/// The program's name and its settings. `None` if it is no consumer of this kind.
+pub fn read(
+    kind: Kind,
+    arguments: &[String],
+    files: &dyn ConfigFiles,
+    answer: &CriAnswer,
+) -> Option<(String, Read<Settings>)> {
+    find_program(arguments, |program, flags| {
+        let settings = match (kind, program) {
+            (Kind::FlexVolume, _) => flexvolume::settings(program, &flags, files).transpose()?,
+            (Kind::Cni, "containerd") => containerd::settings(&flags, files, answer),
+            (Kind::Cni, "crio") => crio::settings(&flags, files, answer),
+            (Kind::Cni, _) => return None,
+            (Kind::CredentialProvider, _) => {
+                credential_provider::settings(program, &flags, files).transpose()?
+            }
+        };
+        Some((program.to_owned(), settings))
+    })
 }
 
 /// The directory in the arguments of a program whose name is not known.
@@ -51,6 +67,27 @@ pub fn directory_flag(kind: Kind, arguments: &[String]) -> Option<PathBuf> {
     GoFlags(arguments.to_vec()).last(names).map(PathBuf::from)
 }
 
+/// What one process runs with, for one kind of plugin. Paths are in the process's own root.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    /// One for each role and directory. A kubelet that has no providers has none of that kind.
+    pub directories: Vec<PluginDirSetting>,
+    /// The process only starts the real consumer, and stands for it while that is not running.
+    pub is_supervisor: bool,
+    /// Of a kubelet: the socket of its container runtime, if that is known.
+    pub runtime_endpoint: Option<Socket>,
+    /// Of a container runtime.
+    pub runtime: Option<Runtime>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PluginDirSetting {
+    pub role: ConsumerRole,
+    pub directory: PathBuf,
+    /// `None` if the consumer runs whatever is in the directory.
+    pub configuration: Option<Configuration>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ConsumerRole {
     Kubelet,
@@ -60,48 +97,18 @@ pub enum ConsumerRole {
     Other,
 }
 
-/// The plugin directory that a process's arguments and configuration name.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct PluginDirSetting {
-    pub program: String,
-    pub role: ConsumerRole,
-    /// In the process's own root.
-    pub directory: PathBuf,
-    /// The process only starts the real consumer, and stands for it while that is not running.
-    pub is_supervisor: bool,
-    /// `None` if it runs whatever is in the directory, or if that is not known.
-    pub configuration: Option<Configuration>,
-}
-
-/// A process's files, as far as it may read them.
-pub trait ConfigFiles {
-    fn read(&self, path: &Path) -> Option<String>;
-    /// The paths in a directory, sorted.
-    fn list(&self, path: &Path) -> Vec<PathBuf>;
-    /// As stat(2) gives it.
-    fn kind(&self, path: &Path) -> Option<FileKind>;
-
-    /// The program that the process runs.
-    fn executable(&self) -> Option<&Path> {
-        None
-    }
-
-    /// The paths in a directory that have one of these extensions, but no directories.
-    fn list_files(&self, dir: &Path, extensions: &[&str]) -> Vec<PathBuf> {
-        let mut paths = self.list(dir);
-        paths.retain(|path| {
-            path.extension().is_some_and(|own| extensions.iter().any(|&it| own == it))
-                && self.kind(path) != Some(FileKind::Directory)
-        });
-        paths
-    }
-}
-
+/// The plugins that a consumer's configuration names in one directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Configuration {
     pub plugins: Vec<ConfiguredPlugin>,
     /// What the consumer rejects, by its own path for the file.
     pub defects: Vec<(PathBuf, Defect)>,
+    /// What the consumer takes or passes over, and is probably not meant.
+    pub warnings: Vec<(PathBuf, Defect)>,
+    /// These files may name more plugins.
+    pub unreadable: Vec<Unreadable>,
+    /// The last change to any of the files.
+    pub changed: Option<Change>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,16 +117,16 @@ pub struct ConfiguredPlugin {
     pub name: String,
     /// `None` for one that the consumer runs whatever its files say.
     pub named_in: Option<PathBuf>,
-    /// Of the protocol, if the plugin can be asked for those that it supports.
+    /// Of the protocol: a network's `cniVersion`, or a provider's `apiVersion`.
     pub version: Option<String>,
 }
 
 impl Configuration {
     pub fn is_empty(&self) -> bool {
-        self.plugins.is_empty() && self.defects.is_empty()
+        self.plugins.is_empty() && self.defects.is_empty() && self.unreadable.is_empty()
     }
 
     pub fn plugin(&self, path: &Path) -> Option<&ConfiguredPlugin> {
-        self.plugins.iter().find(|it| path == Path::new(&it.name))
+        self.plugins.iter().find(|plugin| path == Path::new(&plugin.name))
     }
 }

@@ -1,93 +1,188 @@
-//! One file of `/etc/cni/net.d`, and the plugins that it needs.
+//! The networks in `/etc/cni/net.d`, as `libcni` reads them, and the plugins that each needs.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::{ConfigFiles, ConfiguredPlugin};
-use crate::model::{Cause, RawName};
+use super::runtime::find_plugin;
+use super::{ConfigFiles, Configuration, ConfiguredPlugin, Read};
+use crate::model::{Cause, word};
 use crate::plugin::Defect;
+use crate::plugin::go_json::Json;
 
 /// Of the specification, oldest first.
 const VERSIONS: [&str; 7] = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+/// Of delegates inside delegates.
+const MAX_DEPTH: usize = 4;
 
 pub struct Network {
+    pub file: PathBuf,
     pub name: String,
-    /// Those that the runtime runs itself.
+    version: String,
+    /// The plugins that the runtime runs itself.
     pub chain: Vec<String>,
-    /// The same, and those that they run in turn.
-    pub plugins: Vec<ConfiguredPlugin>,
+    /// The same, and those that they are known to run in turn.
+    programs: Vec<String>,
 }
 
-/// Each network in `dir`, in the order in which a runtime tries them.
-pub fn all(dir: &Path, files: &dyn ConfigFiles) -> Vec<Result<Network, (PathBuf, Defect)>> {
-    let rejected = |path: PathBuf, why| {
-        let detail = format!("{} {why}, so no new pod gets that network.", RawName::new(&path));
+/// The files in `dir`, in the order in which a runtime tries them.
+pub fn files_in(dir: &Path, files: &dyn ConfigFiles) -> Read<Vec<PathBuf>> {
+    files.list_files(dir, &["conf", "conflist", "json"])
+}
+
+/// The inner error says why a runtime rejects the file.
+pub fn read(path: &Path, files: &dyn ConfigFiles) -> Read<Result<Network, Defect>> {
+    // Go's JSON takes bytes that are not UTF-8, and no byte order mark.
+    let text = |path: &Path| -> Read<_> {
+        Ok(String::from_utf8_lossy(&files.read(path)?.unwrap_or_default()).into_owned())
+    };
+    let rejected = |why: &str| {
+        let detail = format!("{} {why}, so no new pod gets that network.", word(path));
         let advice = "Correct the file, or read the log of whatever writes it.";
-        (path, Defect::new(Cause::BadConfiguration, detail, advice))
+        Defect::new(Cause::BadConfiguration, detail, advice)
     };
-    let paths = files.list_files(dir, &["conf", "conflist", "json"]).into_iter();
-    paths.map(|path| read(&path, files).map_err(|why| rejected(path, why))).collect()
-}
-
-fn read(path: &Path, files: &dyn ConfigFiles) -> Result<Network, &'static str> {
-    let json = |path: &Path| {
-        let text = files.read(path).ok_or("cannot be read")?;
-        serde_json::from_str::<Value>(&text).map_err(|_| "is not valid JSON")
+    let own = text(path)?;
+    let Some(network) = Json::parse(&own).filter(|json| json.is_object()) else {
+        let has_mark = own.starts_with('\u{feff}');
+        let why = if has_mark { "begins with a byte order mark" } else { "is not a JSON object" };
+        return Ok(Err(rejected(why)));
     };
-    let network = json(path)?;
-    let name = network["name"].as_str().unwrap_or_default();
+    // A list is read into a map, whose keys are exact, and a plugin into a struct.
     let is_list = path.extension() == Some("conflist".as_ref());
-    let entries = match network["plugins"].as_array() {
-        _ if !is_list => vec![network.clone()],
-        _ if name.is_empty() => return Err("has no \"name\""),
-        Some(entries) => entries.clone(),
-        // Since CNI 1.1 they may be in a directory that has the network's name.
-        None => {
-            let paths = files.list_files(&path.with_file_name(name), &["conf"]);
-            paths.iter().map(|path| json(path)).collect::<Result<_, _>>()?
-        }
-    };
-    let chain = entries.iter().map(|entry| type_of(entry).map(String::from));
-    let chain: Vec<_> =
-        chain.collect::<Option<_>>().ok_or("has a plugin with no valid \"type\"")?;
-    if chain.is_empty() {
-        return Err("has no \"plugins\"");
+    let key = |name| if is_list { network.exact(name) } else { network.field(name) };
+    let name = key("name").and_then(Json::string).unwrap_or_default();
+    if key("cniVersion").is_some_and(|version| !version.is_string()) {
+        return Ok(Err(rejected("has a \"cniVersion\" that is not a string")));
     }
-    let plugin = |name: &str| ConfiguredPlugin {
-        name: name.to_owned(),
-        named_in: Some(path.to_owned()),
-        version: Some(version(&network, is_list).to_owned()),
+    let mut entries = match is_list {
+        true => Vec::from_iter(network.exact("plugins").into_iter().flat_map(Json::items)),
+        false => vec![network],
     };
-    let plugins = entries.iter().flat_map(programs).map(plugin).collect();
-    Ok(Network { name: name.to_owned(), chain, plugins })
+    // libcni 1.3 adds the plugins in a directory that has the network's name. Older ones do not,
+    // so those count here only if there is no other. A running containerd says which it has.
+    let mut beside = Vec::new();
+    if entries.is_empty() && is_valid_name(&name) {
+        for path in files.list_files(&path.with_file_name(&name), &["conf"])? {
+            beside.push(text(&path)?);
+        }
+    }
+    entries.extend(beside.iter().filter_map(|text| Json::parse(text)));
+    let version = version(key("cniVersion"), key("cniVersions").filter(|_| is_list));
+    Ok(Network::new(path, name, version, &entries).map_err(rejected))
 }
 
-fn type_of(entry: &Value) -> Option<&str> {
-    entry["type"].as_str().filter(|name| !name.is_empty() && !name.contains('/'))
+impl Network {
+    pub fn new(
+        file: &Path,
+        name: String,
+        version: String,
+        entries: &[Json],
+    ) -> Result<Self, &'static str> {
+        let chain: Option<Vec<_>> = entries.iter().map(|&entry| type_of(entry)).collect();
+        let chain = chain.ok_or("has a plugin with no valid \"type\"")?;
+        if chain.is_empty() {
+            return Err("has no \"plugins\"");
+        }
+        let programs = entries.iter().flat_map(|&entry| programs(entry, MAX_DEPTH)).collect();
+        Ok(Self { file: file.to_owned(), name, version, chain, programs })
+    }
+
+    /// Adds what a runtime that uses this network needs.
+    pub fn add_to(&self, configuration: &mut Configuration) {
+        configuration.plugins.extend(self.programs.iter().map(|name| self.plugin(name)));
+        // A runtime loads such a network, and refuses it only for each pod.
+        if !is_valid_name(&self.name) {
+            let detail = format!("{} has no valid \"name\", so every ADD fails.", word(&self.file));
+            let advice =
+                "Give it a name of letters, digits, `_`, `.` and `-`, in whatever writes it too.";
+            let defect = Defect::new(Cause::BadConfiguration, detail, advice);
+            configuration.defects.push((self.file.clone(), defect));
+        }
+    }
+
+    pub fn plugin(&self, name: &str) -> ConfiguredPlugin {
+        ConfiguredPlugin {
+            name: name.to_owned(),
+            named_in: Some(self.file.clone()),
+            version: Some(self.version.clone()),
+        }
+    }
+
+    /// Whether the plugins that the runtime runs itself are all there.
+    pub fn is_installed(&self, directories: &[PathBuf], files: &dyn ConfigFiles) -> bool {
+        self.chain.iter().all(|name| find_plugin(name, directories, files).is_some())
+    }
+
+    /// A warning for each network in the `later` files that would work if this one were not first.
+    pub fn hidden(
+        &self,
+        later: &[PathBuf],
+        directories: &[PathBuf],
+        files: &dyn ConfigFiles,
+    ) -> Vec<(PathBuf, Defect)> {
+        // Multus sorts first on purpose, and runs the next network itself.
+        if self.chain.iter().any(|name| name.starts_with("multus")) {
+            return Vec::new();
+        }
+        let hidden = |path: &PathBuf| {
+            let other = read(path, files).ok()?.ok()?;
+            // Packages install these as a last resort.
+            let is_stock =
+                other.chain == ["loopback"] || ["podman", "crio"].contains(&&*other.name);
+            // A chained plugin's installer may write a copy of the network with itself added.
+            let is_extended =
+                self.chain.len() > other.chain.len() && self.chain.starts_with(&other.chain);
+            (!is_stock && !is_extended && other.is_installed(directories, files)).then_some(())?;
+            let [used, unused] = [&self.file, path].map(word);
+            let detail =
+                format!("Pods get the network in {used}, since that name sorts before {unused}.");
+            let advice = format!(
+                "Remove the file that is left over. If that is {used}, pods that already run keep \
+                 its network until they are made again."
+            );
+            Some((path.clone(), Defect::new(Cause::HiddenNetwork, detail, advice)))
+        };
+        later.iter().filter_map(hidden).collect()
+    }
 }
 
-/// The entry's plugin, and those that it is known to run.
-fn programs(entry: &Value) -> Vec<&str> {
-    let mut names = Vec::from_iter(type_of(entry));
-    // Azure's plugin has this one built in.
-    let ipam = type_of(&entry["ipam"]).filter(|&name| name != "azure-cns");
-    if names == ["flannel"] {
-        names.push(type_of(&entry["delegate"]).unwrap_or("bridge"));
-        names.push(ipam.unwrap_or("host-local"));
-    } else {
-        names.extend(ipam);
+fn is_valid_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+}
+
+fn type_of(entry: Json) -> Option<String> {
+    entry.field("type")?.string().filter(|name| !name.is_empty() && !name.contains('/'))
+}
+
+/// The entry's plugin, and those that it is known to run from the plugin directory.
+fn programs(entry: Json, depth: usize) -> Vec<String> {
+    let Some(own) = type_of(entry) else { return Vec::new() };
+    let below = |key| entry.field(key).and_then(type_of);
+    let mut names = vec![own.clone()];
+    match own.as_str() {
+        // Its agent runs the IPAM plugin, inside its own pod.
+        "antrea" => {}
+        "flannel" => {
+            names.push(below("delegate").unwrap_or("bridge".into()));
+            names.push(below("ipam").unwrap_or("host-local".into()));
+        }
+        // Each delegate is a plugin, or a list of them.
+        "multus" if depth > 0 => {
+            for delegate in entry.field("delegates").into_iter().flat_map(Json::items) {
+                let listed = delegate.field("plugins").into_iter().flat_map(Json::items);
+                names.extend(listed.chain([delegate]).flat_map(|entry| programs(entry, depth - 1)));
+            }
+        }
+        // Azure's plugin has this one built in.
+        _ => names.extend(below("ipam").filter(|name| name != "azure-cns")),
     }
     names
 }
 
-/// The latest that `cniVersion` and `cniVersions` offer. `libcni` reads the latter only in a list.
-fn version(network: &Value, is_list: bool) -> &str {
-    let own = network["cniVersion"].as_str().filter(|it| !it.is_empty());
-    let Some(others) = network["cniVersions"].as_array().filter(|_| is_list) else {
-        return own.unwrap_or("0.1.0");
-    };
-    let is_offered =
-        |version: &&str| own == Some(*version) || others.iter().any(|it| it == version);
-    VERSIONS.into_iter().rfind(is_offered).or(own).unwrap_or("0.1.0")
+/// The latest that `cniVersion` and `cniVersions` offer.
+fn version(own: Option<Json>, others: Option<Json>) -> String {
+    let own = own.and_then(Json::string).filter(|version| !version.is_empty());
+    let offered = Vec::from_iter(others.into_iter().flat_map(Json::items).filter_map(Json::string));
+    let is_offered = |version: &&str| offered.iter().chain(&own).any(|other| other == version);
+    let latest = VERSIONS.into_iter().rfind(is_offered).filter(|_| !offered.is_empty());
+    latest.or(own.as_deref()).unwrap_or("0.1.0").to_owned()
 }

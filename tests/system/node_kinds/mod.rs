@@ -1,9 +1,14 @@
 //! Debian's CNI plugins under containerd, and a credential provider under the kubelet.
 
+mod random;
+mod remedies;
+mod settings;
+
 use std::fs;
 
 use serde_json::{Value, json};
 
+use self::settings::NETWORK;
 use crate::doctor::{finds, follow_all, is_healthy, mentions};
 use crate::support::node::*;
 use crate::support::systemd::*;
@@ -14,12 +19,14 @@ suite! {
     [Node] networks_and_credentials;
 }
 
-const NETWORK: &str = "/etc/cni/net.d/10-node.conflist";
 const IPAM: &str = "/opt/cni/bin/host-local";
 
 fn networks_and_credentials() {
     place_binary(BINARY);
     finds(&["--probe"], []);
+    settings::prepare();
+    random::doctor_agrees_with_the_node();
+    remedies::each_cures_its_fault();
     installed(&["install", "/opt/cni/bin"]).exits(0).says("execfs@cni.service is serving");
     is_healthy();
     pods_get_addresses_while_the_daemon_is_killed();
@@ -46,9 +53,9 @@ fn pods_get_addresses_while_the_daemon_is_killed() {
         });
         address_of(&pod).starts_with("198.51.100.")
     });
-    let events = kubectl(&["get", "events"]).stdout;
+    let events = kubectl(&["get", "events", "--field-selector=involvedObject.name=first"]).stdout;
     assert!(!events.contains("FailedCreatePodSandBox"), "{events}");
-    let is_add = |it: &Value| it["path"] == "host-local" && it["verb"] == "ADD";
+    let is_add = |line: &Value| line["path"] == "host-local" && line["verb"] == "ADD";
     wait_until("the ADD", || log_lines("/var/log/execfs/cni.jsonl").iter().any(is_add));
     installed(&["status"]).exits(0).says("containerd");
 }
@@ -64,7 +71,7 @@ fn doctor_names_each_fault_of_a_plugin() {
     finds(&[], ["wrong-architecture"]);
 
     let mut unlinked = good.clone();
-    let name = good.windows(10).position(|it| it == b"libc.so.6\0").unwrap();
+    let name = good.windows(10).position(|bytes| bytes == b"libc.so.6\0").unwrap();
     unlinked[name + 3] = b'q';
     put(IPAM, 0o755, unlinked);
     mentions(&finds(&[], ["missing-library"])[0], "detail", "libq.so.6");
@@ -75,7 +82,7 @@ fn doctor_names_each_fault_of_a_plugin() {
     finds(&["--probe"], ["unsupported-version"]);
     let pod = pod("second");
     let failed_add =
-        || trace.calls().into_iter().find(|it| it["verb"] == "ADD" && it["status"] == 1);
+        || trace.calls().into_iter().find(|call| call["verb"] == "ADD" && call["status"] == 1);
     eventually("a failed ADD", || failed_add().is_some());
     let call = failed_add().unwrap();
     assert_eq!(call["cause"], "unsupported-version", "{call}");
@@ -108,12 +115,13 @@ fn a_missing_provider_stops_the_kubelet() {
     eventually("the kubelet's exit", || state().trim() == "auto-restart");
 
     let only = ["--kind", "credential-provider"];
-    let is_missing =
-        |it: &Value| it["path"] == "/opt/providers/cloud" && it["consumer"]["pid"].is_null();
+    let is_missing = |found: &Value| {
+        found["path"] == "/opt/providers/cloud" && found["consumer"]["pid"].is_null()
+    };
     assert!(crate::doctor::findings(&[]).iter().any(is_missing));
-    finds(&only, ["missing-plugin"]);
+    mentions(&finds(&only, ["missing-plugin", "consumer-failing"])[1], "detail", "cloud");
     put("/opt/providers/cloud", 0o644, program());
-    follow_all(&finds(&only, ["not-executable"])[0]);
+    follow_all(&finds(&only, ["consumer-failing", "not-executable"])[1]);
 
     installed(&["install", "/opt/providers"]).exits(0).says("execfs@credential-providers.service");
     sh("systemctl restart kubelet");

@@ -1,0 +1,93 @@
+//! Faults that only the runtime or the kubelet can tell doctor of, and the remedy for each.
+
+use std::fs;
+
+use serde_json::Value;
+
+use super::settings::*;
+use crate::doctor::{findings, finds, follow_all, is_healthy, mentions};
+use crate::support::node::*;
+use crate::support::*;
+
+pub fn each_cures_its_fault() {
+    a_network_that_is_broken_or_hidden();
+    a_handler_that_is_not_loaded_or_has_no_shim();
+    a_runtime_that_is_frozen();
+    a_provider_that_is_refused_unused_or_wrong();
+}
+
+/// Waits for a finding, since a consumer logs and reloads in its own time.
+#[track_caller]
+fn comes(cause: &str) -> Value {
+    let mut found = None;
+    eventually(cause, || {
+        found = findings(&[]).into_iter().find(|finding| finding["cause"] == cause);
+        found.is_some()
+    });
+    found.unwrap()
+}
+
+fn a_network_that_is_broken_or_hidden() {
+    let former = format!("{NETWORKS}/05-former.conflist");
+    write(&former, "{");
+    let finding = comes("no-network");
+    mentions(&finding, "detail", "unexpected end of JSON input");
+    assert_eq!(finding["path"], former);
+
+    write(&former, GOOD_NETWORK.replace("host-local", "mesh"));
+    let pod = NetworkPod::create("refused", None);
+    assert!(!pod.starts());
+    let [failing, hidden] = finds(&[], ["failing-calls", "hidden-network?"]);
+    assert_eq!([&failing["path"], &hidden["path"]], ["/opt/cni/bin/mesh", NETWORK]);
+    mentions(&failing, "detail", "no agent");
+    mentions(&hidden, "remedy", &former);
+
+    // No file changes, so only the next pod shows the cure.
+    put("/run/mended", 0o644, "");
+    drop(pod);
+    assert!(NetworkPod::create("admitted", None).starts());
+    finds(&[], ["hidden-network?"]);
+    sh(&format!("rm {former} /run/mended"));
+    eventually("the reload", || findings(&[]).is_empty());
+}
+
+fn a_handler_that_is_not_loaded_or_has_no_shim() {
+    let table = "runtime_type = 'io.containerd.other.v2'";
+    write(CONTAINERD, containerd_config("", Some(table)));
+    follow_all(&finds(&[], ["needs-restart?"])[0]);
+    mentions(
+        &finds(&[], ["missing-plugin"])[0],
+        "detail",
+        "containerd-shim-other-v2, is in none of",
+    );
+    put("/usr/local/sbin/containerd-shim-other-v2", 0o644, fs::read(SHIM).unwrap());
+    follow_all(&finds(&[], ["not-executable"])[0]);
+    is_healthy();
+}
+
+fn a_runtime_that_is_frozen() {
+    freeze(sh("systemctl show --value --property=MainPID containerd").trim().parse().unwrap());
+    follow_all(&finds(&[], ["hung"])[0]);
+    is_healthy();
+}
+
+fn a_provider_that_is_refused_unused_or_wrong() {
+    // Only the kubelet knows that it wants this line, and its error quotes the whole file.
+    let providers = GOOD_PROVIDERS.replace("registry.invalid", "node.invalid, registry.invalid/*");
+    write(PROVIDERS, providers.split_once('\n').unwrap().1);
+    assert!(!restart_kubelet());
+    let finding = comes("consumer-failing");
+    mentions(&finding, "detail", "'apiVersion' is missing");
+    assert!(!finding.to_string().contains("hunter2"));
+    write(PROVIDERS, &providers);
+    after_restart(false, || follow_all(&finding));
+    mentions(&finds(&[], ["bad-configuration?"])[0], "remedy", "to registry.invalid/,");
+
+    assert!(NetworkPod::create("anonymous", None).starts());
+    let finding = comes("bad-reply");
+    assert_eq!(finding["path"], "/opt/acme/acme");
+    assert!(!finding.to_string().contains("hunter2"));
+    put("/opt/acme/acme", 0o755, "#!/bin/sh\n");
+    write(PROVIDERS, providers.replace("/*", "/"));
+    is_healthy();
+}
