@@ -7,6 +7,7 @@ mod drivers;
 mod host;
 mod kinds;
 mod kubernetes;
+mod monitors;
 mod mounts;
 mod restarts;
 
@@ -28,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         host::tests,
         kinds::tests,
         kubernetes::tests,
+        monitors::tests,
         mounts::tests,
         restarts::tests,
     ];

@@ -101,8 +101,8 @@ impl Command {
     /// Whether it acts on the host when it is run in a pod. `arguments` are the command's own.
     fn is_about_the_host(&self, arguments: &ArgMatches) -> bool {
         match self {
-            Self::Doctor(_)
-            | Self::Why(_)
+            Self::Doctor(args) => args.looks_in_this_process(),
+            Self::Why(_)
             | Self::Trace(_)
             | Self::Unmount(_)
             | Self::Status(_)
@@ -174,7 +174,7 @@ fn parse_and_run() -> Result<ExitCode> {
         _ => Ok(Origin::Here),
     };
     if let (Command::Doctor(args), Err(error)) = (&command, &origin) {
-        output::text(args.render(Err(error))?)?;
+        doctor::report_failure(args, error)?;
     }
     command.run(&origin?)
 }

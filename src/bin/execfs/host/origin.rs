@@ -14,7 +14,7 @@ use std::{env, io};
 use nix::sched::{CloneFlags, setns};
 use nix::unistd;
 
-use crate::model::{Error, Pid, RawName, Result, word};
+use crate::model::{Error, Pid, RawName, Result, reason, word};
 use crate::proc::Process;
 use crate::proc::cgroup::Container;
 use crate::sys::{self, mountinfo};
@@ -42,7 +42,13 @@ enum Unreachable {
     #[error("it does not have the host's PID namespace")]
     OwnPidNamespace,
     #[error("it may not enter the host's namespaces: {0}")]
-    NotPrivileged(#[from] io::Error),
+    NotPrivileged(String),
+}
+
+impl From<io::Error> for Unreachable {
+    fn from(error: io::Error) -> Self {
+        Self::NotPrivileged(reason(error))
+    }
 }
 
 impl Origin {
@@ -69,7 +75,7 @@ impl Origin {
         matches!(self, Self::Pod { .. }).then(|| {
             format!(
                 "run an `execfs` command as you ran this one. Run any other in a root shell on the \
-                 host:\n  {} --image=busybox -- nsenter -t 1 -m sh",
+                 host:\n  {} --image=busybox -- nsenter -t 1 -m /bin/sh -l",
                 debug_this_node()
             )
         })

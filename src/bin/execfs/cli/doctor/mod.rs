@@ -76,25 +76,23 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 5, requires = "watch")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86400), hide_short_help = true)]
     interval: u64,
-
-    /// Look once, for the parent process that runs --watch
-    #[arg(long, requires = "watch", hide = true)]
-    round: bool,
 }
 
 pub fn run(args: &Args, origin: &Origin) -> Result<ExitCode> {
-    if args.round {
-        return output::json(&watch::look_once(args)).map(|()| ExitCode::SUCCESS);
-    }
     if !nix::unistd::geteuid().is_root() {
         output::warn("only root sees other users' processes and every file; run this through sudo");
     }
-    if args.watch {
+    if !args.looks_in_this_process() {
         return watch::run(args);
     }
     let result = args.examine();
+    let written = args.write_textfile(result.as_ref().ok());
+    if args.is_round() {
+        return watch::finish_round(args, result.as_ref(), written.err())
+            .map(|()| ExitCode::SUCCESS);
+    }
     output::text(args.render(result.as_ref())?)?;
-    args.write_textfile(result.as_ref().ok())?;
+    written?;
     let list = result?;
     let mut commands = list.findings.iter().flat_map(|finding| &finding.remedy.commands);
     if args.is_for_a_person() && commands.next().is_some() {
@@ -104,7 +102,23 @@ pub fn run(args: &Args, origin: &Origin) -> Result<ExitCode> {
     Ok(output::exit_status(!has_fault))
 }
 
+/// For a doctor that cannot even start to look.
+pub fn report_failure(args: &Args, error: &Error) -> Result<()> {
+    match args.is_round() {
+        true => watch::finish_round(args, Err(error), None),
+        false => output::text(args.render(Err(error))?),
+    }
+}
+
 impl Args {
+    pub fn looks_in_this_process(&self) -> bool {
+        !self.watch || self.is_round()
+    }
+
+    fn is_round(&self) -> bool {
+        self.watch && std::env::var_os(watch::ROUND_VARIABLE).is_some()
+    }
+
     fn examine(&self) -> Result<Checklist> {
         doctor::run(&DoctorOptions {
             kind: self.kind,
@@ -119,7 +133,7 @@ impl Args {
     }
 
     /// What goes to stdout. A monitor reads nothing else, so its formats also tell of an error.
-    pub fn render(&self, result: Result<&Checklist, &Error>) -> Result<String> {
+    fn render(&self, result: Result<&Checklist, &Error>) -> Result<String> {
         match result {
             _ if self.brief => Ok(summary::brief(result) + "\n"),
             _ if self.prometheus => Ok(summary::metrics(result.ok())),

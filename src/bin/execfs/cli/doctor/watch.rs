@@ -2,6 +2,9 @@
 //!
 //! It runs for months, so each round is a new process. No round sees what an earlier one cached or
 //! left running, and one that hangs or crashes is reported like any other change.
+//!
+//! In a pod, only the rounds enter the host. A readiness probe and `kubectl exec` join the namespaces
+//! of the container's first process, so that process has to stay in the container.
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -17,11 +20,13 @@ use crate::doctor::Checklist;
 use crate::model::{Error, Result};
 use crate::sys::child;
 
+/// Set for a round, which has the same arguments as the process that watches.
+pub const ROUND_VARIABLE: &str = "EXECFS_WATCH_ROUND";
 /// Each of doctor's own timeouts is a few seconds.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Serialize, Deserialize)]
-pub struct Round {
+struct Round {
     stdout: String,
     error: Option<Error>,
     /// Two rounds with the same state have the same report, apart from ages and counts.
@@ -51,27 +56,32 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn look_in_new_process(args: &Args) -> Result<Round> {
-    let options = env::args_os().skip(1).skip_while(|word| word != "doctor").skip(1);
-    // On a pod's host, this program has no other path. This process is where the round is to look.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("execfs").env("EXECFS_HERE", "1").args(["doctor", "--round"]).args(options);
+    command.arg0("execfs").args(env::args_os().skip(1)).env(ROUND_VARIABLE, "1");
     let reply = child::stdout_with_timeout(&mut command, ROUND_TIMEOUT).unwrap_or_default();
     if let Ok(round) = serde_json::from_slice(&reply) {
         return Ok(round);
     }
     let error = Error::failed("doctor crashed, or did not finish in two minutes")
         .next("run `execfs doctor` on this host to see why");
-    round(args, &Err(error))
+    round(args, Err(&error), None)
 }
 
-pub fn look_once(args: &Args) -> Option<Round> {
-    round(args, &args.examine()).ok()
+/// Sends the watching process what this round has found. `unwritten` is the error of `--textfile`.
+pub fn finish_round(
+    args: &Args,
+    result: Result<&Checklist, &Error>,
+    unwritten: Option<Error>,
+) -> Result<()> {
+    output::json(&round(args, result, unwritten)?)
 }
 
-fn round(args: &Args, result: &Result<Checklist>) -> Result<Round> {
-    let stdout = args.render(result.as_ref())?;
-    let unwritten = args.write_textfile(result.as_ref().ok()).err();
-    let error = result.as_ref().err().cloned().or(unwritten);
+fn round(
+    args: &Args,
+    result: Result<&Checklist, &Error>,
+    unwritten: Option<Error>,
+) -> Result<Round> {
+    let (stdout, error) = (args.render(result)?, result.err().cloned().or(unwritten));
     let mut state = match result {
         Ok(list) if !args.brief && !args.prometheus => state_of(list),
         _ => vec![stdout.clone()],

@@ -93,6 +93,7 @@ fn any_other_pod_is_refused() {
         };
         for command in [
             "doctor",
+            "doctor --watch",
             "why /bin/true",
             "trace",
             "status",
@@ -106,6 +107,7 @@ fn any_other_pod_is_refused() {
             let refused = in_pod(command).exits(2).says(reason).says("--here").says(POD_UID);
             refused.says("kubectl debug node/").says(&format!("=sysadmin -- execfs {command}\n"));
         }
+        in_pod("doctor --prometheus").exits(2).says("\nexecfs_doctor_success 0\n");
         in_pod("why /bin/true --here").exits(0);
         in_pod("install /srv/plugins --root image --dry-run").exits(0);
     }
