@@ -1,7 +1,7 @@
 //! Reads the configuration file, and resolves the names in it on this host.
 
 use std::fs::{self, Metadata};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -22,33 +22,14 @@ pub struct Loaded {
     pub warnings: Vec<String>,
 }
 
-/// A file, read for what it says and not to be acted on.
-pub struct Parsed {
-    pub settings: Settings,
-    pub warnings: Vec<String>,
-    /// Why [`load`] would refuse it: somebody other than root could change it.
-    pub insecure: Option<Error>,
-}
-
-/// The configuration from `flags` and the file that they name.
+/// The configuration from `flags` and the file that they name, which only root may be able to change.
 pub fn load(flags: &Flags) -> Result<Loaded> {
-    load_checked(flags, true)
-}
-
-/// The same whoever can write the file, for one that is only to be copied into an image.
-pub fn load_untrusted(flags: &Flags) -> Result<Loaded> {
-    load_checked(flags, false)
-}
-
-fn load_checked(flags: &Flags, must_be_root_only: bool) -> Result<Loaded> {
     let flags = absolute(flags.clone());
     let mut host = HostAccounts::default();
     let mut settings = Settings::default();
     if let Some(path) = &flags.config {
         let (bytes, root_only) = read(path)?;
-        if must_be_root_only {
-            root_only?;
-        }
+        root_only?;
         settings = parse(path, &bytes, &mut host)?;
     }
     let config = settings.complete(&flags, &mut host)?;
@@ -58,18 +39,6 @@ fn load_checked(flags: &Flags, must_be_root_only: bool) -> Result<Loaded> {
         warnings.push("the policy has no grant, so callers get only what the disk allows".into());
     }
     Ok(Loaded { config, warnings })
-}
-
-/// `-` is standard input.
-pub fn parse_only(path: &Path) -> Result<Parsed> {
-    let (bytes, root_only) = if path.as_os_str() == "-" {
-        (contents(io::stdin(), "standard input")?, Ok(()))
-    } else {
-        read(path)?
-    };
-    let mut host = HostAccounts::default();
-    let settings = parse(path, &bytes, &mut host)?;
-    Ok(Parsed { settings, warnings: host.warnings(), insecure: root_only.err() })
 }
 
 /// `flags` with its paths made absolute. The paths themselves are not touched: one may be stalled.
@@ -84,7 +53,7 @@ pub fn absolute(mut flags: Flags) -> Flags {
 }
 
 /// The file's contents, and whether only root can have written them.
-fn read(path: &Path) -> Result<(Vec<u8>, Result<()>)> {
+pub fn read(path: &Path) -> Result<(Vec<u8>, Result<()>)> {
     let name = RawName::new(path);
     let action = format!("read the configuration file {name}");
     let unreadable = |error: Error| Error::usage(error).next("check its path and its permissions");
@@ -99,7 +68,8 @@ fn read(path: &Path) -> Result<(Vec<u8>, Result<()>)> {
     Ok((contents(opened, &name.to_string())?, check_root_only(path, &metadata)))
 }
 
-fn contents(source: impl Read, name: &str) -> Result<Vec<u8>> {
+/// At most as many bytes as a configuration file may have.
+pub fn contents(source: impl Read, name: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
     read.cannot(format_args!("read {name}")).map_err(Error::usage)?;

@@ -7,7 +7,7 @@ mod settings;
 mod validate;
 
 pub use accounts::{group_id, user_id};
-pub use load::{Loaded, Parsed, absolute, load, load_untrusted, parse_only};
+pub use load::{Loaded, absolute, contents, load, read};
 pub use parse::parse;
-pub use settings::{Config, DEFAULT_GRANT, Flags, VERSION, default_log, narrow_default};
+pub use settings::{Config, DEFAULT_GRANT, Flags, Settings, VERSION, default_log, narrow_default};
 pub use validate::{PolicyLimits, exact_path};

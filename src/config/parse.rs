@@ -124,7 +124,8 @@ impl ConfigText<'_> {
                         distinct(self.words(value, |user| validate::user(user, accounts))?);
                 }
                 "groups" => {
-                    grant.groups = distinct(self.words(value, |it| validate::group(it, accounts))?);
+                    grant.groups =
+                        distinct(self.words(value, |word| validate::group(word, accounts))?);
                 }
                 "paths" => {
                     let globs = items(value).iter().map(|item| self.string(item, validate::glob));

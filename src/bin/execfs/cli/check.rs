@@ -9,11 +9,11 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::output::{self, Style, paint};
-use crate::config::{Parsed, parse_only};
 use crate::coverage::Coverage;
 use crate::locate;
 use crate::model::{Gid, RawName, Result, Uid};
 use crate::policy::{Access, Grant};
+use crate::policy_file::{Parsed, parse_only};
 use crate::proc::Process;
 
 /// Of the grants that cover one file. `--json` has them all.

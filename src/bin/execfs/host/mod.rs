@@ -11,7 +11,6 @@ pub mod platform;
 pub mod process_context;
 pub mod restarts;
 pub mod stale_source;
-pub mod status;
 pub mod systemd;
 pub mod timeout;
 pub mod unmount;

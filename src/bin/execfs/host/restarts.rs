@@ -37,7 +37,8 @@ impl Restarts {
     /// Once the daemon of `record` has ended. A later mount may have taken its place by then.
     pub fn after_stop(record: &MountRecord) -> Result<Self> {
         let MountRecord { source, mountpoint, .. } = record;
-        let later = mountinfo::on_top_at(mountpoint).filter(|it| control::is_listening(it.device));
+        let later =
+            mountinfo::on_top_at(mountpoint).filter(|mount| control::is_listening(mount.device));
         match later.map(|mount| mount.device) {
             None => Self::after_unmount(record, None),
             live => Self::after_mount(record.kind, MountTarget { source, mountpoint, live }),
@@ -47,7 +48,7 @@ impl Restarts {
     /// Whether any of them keeps the mount in use.
     pub fn is_held(&self) -> bool {
         let mut all = self.needs_restart.iter().chain(&self.mounts_parent);
-        all.any(|it| it.hold == BindState::Attached && !it.stale_watch)
+        all.any(|user| user.hold == BindState::Attached && !user.stale_watch)
     }
 
     /// `of_host` is the hold that the host itself has afterwards.
@@ -57,22 +58,23 @@ impl Restarts {
         let matcher = BindMatcher::new(target, &host.table);
         let mut holders = mount_users::find(target)?;
         // A restart would leave an idmapped one unable to start.
-        holders.retain(|it| it.hold != of_host && !it.is_idmapped);
+        holders.retain(|holder| holder.hold != of_host && !holder.is_idmapped);
 
         for ConsumerProcess { consumer, process, .. } in discover::all(kind, &host).consumers {
             let is_dead = || target.live.is_none();
             let hold = |mount| matcher.hold(mount, &consumer.directory, is_dead);
             let Some(hold) = consumer.mount.as_ref().and_then(hold) else { continue };
             let namespace = process.read_link("ns/mnt").ok();
-            let is_its_namespace = |it: &&mut MountUser| {
-                Process::open(it.pid).and_then(|it| it.read_link("ns/mnt")).ok() == namespace
-                    && (!it.stale_watch || it.pid == process.id)
+            let is_its_namespace = |holder: &&mut MountUser| {
+                Process::open(holder.pid).and_then(|first| first.read_link("ns/mnt")).ok()
+                    == namespace
+                    && (!holder.stale_watch || holder.pid == process.id)
             };
             // Root's watch on the source goes on working under a mount in place.
             let is_about_to_be_stale = consumer.watch == Watch::Directory
                 && hold != of_host
                 && (hold != BindState::Bypassing || consumer.label.uid != Uid::ROOT)
-                && !consumer.mount.as_ref().is_some_and(|it| it.idmapped);
+                && !consumer.mount.as_ref().is_some_and(|mount| mount.idmapped);
             if let Some(holder) = holders.iter_mut().find(is_its_namespace) {
                 holder.mounts_parent = false;
             } else if consumer.watch.is_stale() || is_about_to_be_stale {
@@ -80,7 +82,8 @@ impl Restarts {
                 holders.push(MountUser { stale_watch: true, ..holder });
             }
         }
-        let (mounts_parent, needs_restart) = holders.into_iter().partition(|it| it.mounts_parent);
+        let (mounts_parent, needs_restart) =
+            holders.into_iter().partition(|holder| holder.mounts_parent);
         Ok(Self { needs_restart, mounts_parent })
     }
 }

@@ -232,7 +232,7 @@ impl Planner<'_> {
 
     /// An image's files need not be root's yet.
     fn load(&self, flags: &Flags) -> Result<config::Loaded> {
-        if self.root.is_live() { config::load(flags) } else { config::load_untrusted(flags) }
+        if self.root.is_live() { config::load(flags) } else { policy_file::load_untrusted(flags) }
     }
 
     fn is_same(&self, one: &Path, other: &Path) -> bool {

@@ -8,13 +8,13 @@ use super::InstallReport;
 use super::managed_file::{FileState, ManagedFile};
 use super::service::record_of;
 use super::step::InstallStep;
-use crate::config;
 use crate::daemon::{registry, unmount};
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, TRANSIENT_UNIT, UNIT};
 use crate::host::systemd::{systemctl, unit_of};
 use crate::host::unmount::require_no_mounts_on_top;
 use crate::model::{Error, RawName, Result};
+use crate::policy_file;
 use crate::sys::child::wait_until;
 use crate::sys::mount::health::{self, Health};
 
@@ -140,7 +140,7 @@ fn pick(
 ) -> Result<Option<String>> {
     let is_for = |name: &str, dir: &Path| {
         let dirs = [std::path::absolute(dir).unwrap_or_default(), registry::resolve(dir)];
-        let by_file = config::parse_only(&root.config(name)).ok();
+        let by_file = policy_file::parse_only(&root.config(name)).ok();
         let by_mount = record_of(name).filter(|_| root.is_live());
         dirs.iter().any(|dir| {
             by_file.as_ref().is_some_and(|file| file.settings.is_for(dir))

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::config::{self, default_log};
+use crate::config::default_log;
 use crate::daemon::registry::{self, MountRecord};
 use crate::host::systemd::InstallRoot;
 use crate::model::{Error, RawName, Result};
 use crate::plugin::Kind;
+use crate::policy_file;
 
 /// For a command that reads only one.
 pub fn log_path(dir: Option<&Path>, warn: fn(String)) -> Result<PathBuf> {
@@ -54,7 +55,7 @@ fn mounts_for(dir: Option<&Path>) -> impl Iterator<Item = MountRecord> {
 fn installed_logs(dir: Option<&Path>, warn: fn(String)) -> BTreeSet<PathBuf> {
     let root = InstallRoot::HOST;
     let log = |name: String| {
-        let parsed = config::parse_only(&root.config(&name));
+        let parsed = policy_file::parse_only(&root.config(&name));
         let settings = parsed.map_err(|error| warn(error.message)).ok()?.settings;
         let is_wanted = dir.is_none_or(|dir| settings.is_for(dir));
         // The unit names its mount after the file, whatever `name` in the file says.

@@ -1,16 +1,46 @@
-//! Writes a policy: as TOML that parses back to the same, and as a sentence for each grant.
+//! What only the commands do with a policy file: read one that may not be root's, and write one.
 
 #[cfg(test)]
 mod fuzz;
 
 use std::fmt::{Display, Write};
+use std::io;
 use std::path::Path;
 
-use crate::config::{Config, VERSION};
-use crate::model::RawName;
+use crate::config::accounts::HostAccounts;
+use crate::config::{self, Config, Flags, Loaded, Settings, VERSION};
 use crate::model::acl::Principal;
+use crate::model::{Error, RawName, Result};
 use crate::policy::{Access, Grant};
 
+/// A file, read for what it says and not to be acted on.
+pub struct Parsed {
+    pub settings: Settings,
+    pub warnings: Vec<String>,
+    /// Why the daemon would refuse it: somebody other than root could change it.
+    pub insecure: Option<Error>,
+}
+
+/// `-` is standard input.
+pub fn parse_only(path: &Path) -> Result<Parsed> {
+    let (bytes, root_only) = if path.as_os_str() == "-" {
+        (config::contents(io::stdin(), "standard input")?, Ok(()))
+    } else {
+        config::read(path)?
+    };
+    let mut host = HostAccounts::default();
+    let settings = config::parse(path, &bytes, &mut host)?;
+    Ok(Parsed { settings, warnings: host.warnings(), insecure: root_only.err() })
+}
+
+/// As [`config::load`], whoever can write the file. It is only to be copied into an image.
+pub fn load_untrusted(flags: &Flags) -> Result<Loaded> {
+    let Some(file) = &flags.config else { return config::load(flags) };
+    let Parsed { settings, warnings, .. } = parse_only(file)?;
+    Ok(Loaded { config: settings.complete(flags, &mut HostAccounts::default())?, warnings })
+}
+
+/// TOML that parses back to the same.
 pub fn to_toml(config: &Config) -> String {
     let path = |path: &Path| string(&path.to_string_lossy());
     let mut lines = vec![

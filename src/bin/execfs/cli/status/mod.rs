@@ -3,20 +3,22 @@
 mod prometheus;
 mod text;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde_json::{Value, json};
 
 use super::output;
 use crate::daemon::registry;
-use crate::host::consumer::Consumer;
-use crate::host::features::Feature;
-use crate::host::mount_status::MountStatus;
+use crate::host::consumer::{Consumer, discover};
+use crate::host::features::{FEATURES, Feature};
+use crate::host::mount_status::{HostMounts, MountStatus};
 use crate::host::mount_users::BindState;
-use crate::host::status::{self, MountReport};
+use crate::host::stale_source::StaleSource;
 use crate::host::timeout;
 use crate::model::{Error, RawName, Result};
+use crate::plugin::Kind;
+use crate::sys::mount::health::Health;
 
 /// Show the health and the counters of each mount
 ///
@@ -45,8 +47,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let dir = args.dir.as_deref().map(timeout::resolve);
-    let reports = status::gather(dir.as_deref())?;
-    let is_up = status::is_up(&reports);
+    let reports = gather(dir.as_deref())?;
+    let is_up = is_up(&reports);
     if args.prometheus {
         output::print(|out| prometheus::write(out, is_up, &reports))?;
     } else if args.json {
@@ -63,8 +65,49 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// What `status --prometheus` prints.
 pub fn metrics() -> Result<String> {
-    let reports = status::gather(None)?;
-    output::collect(|out| prometheus::write(out, status::is_up(&reports), &reports))
+    let reports = gather(None)?;
+    output::collect(|out| prometheus::write(out, is_up(&reports), &reports))
+}
+
+/// One mount, with the consumers that hold it.
+struct MountReport {
+    mount: MountStatus,
+    consumers: Vec<(Consumer, BindState)>,
+    stale_source: Option<StaleSource>,
+}
+
+fn gather(dir: Option<&Path>) -> Result<Vec<MountReport>> {
+    let host = HostMounts::gather(dir)?;
+    let kinds = Kind::all().filter(|&kind| host.mounts.iter().any(|mount| mount.kind == kind));
+    let found = kinds.flat_map(|kind| discover::all(kind, &host).consumers);
+    let mut consumers: Vec<_> = found.map(|process| process.consumer).collect();
+    // k3s is the kubelet and the controller manager.
+    consumers.dedup_by(|a, b| a.label == b.label && a.directory == b.directory);
+    let report = |mount| {
+        let holders = consumers
+            .iter()
+            .filter_map(|consumer| Some((consumer.clone(), consumer.hold(&mount)?)));
+        let stale_source = StaleSource::find(&mount, &host.table);
+        MountReport { consumers: holders.collect(), stale_source, mount }
+    };
+    Ok(host.mounts.into_iter().map(report).collect())
+}
+
+/// Whether there is a mount, and every mount is serving its source.
+fn is_up(reports: &[MountReport]) -> bool {
+    !reports.is_empty()
+        && reports
+            .iter()
+            .all(|report| report.mount.health == Health::Serving && report.stale_source.is_none())
+}
+
+impl MountReport {
+    fn missing_features(&self) -> impl Iterator<Item = &'static Feature> {
+        let status = self.mount.status();
+        FEATURES
+            .iter()
+            .filter(move |feature| status.is_some_and(|status| !(feature.is_in)(&status.features)))
+    }
 }
 
 fn to_json(report: &MountReport) -> Value {

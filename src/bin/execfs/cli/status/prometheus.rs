@@ -6,10 +6,10 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use super::MountReport;
 use crate::daemon::control::Status;
 use crate::host::features::FEATURES;
 use crate::host::mount_users::BindState;
-use crate::host::status::MountReport;
 use crate::model::{Cause, Outcome, RawName};
 use crate::sys::mount::health::Health;
 

@@ -5,13 +5,13 @@ use std::io::{self, Write};
 
 use jiff::Timestamp;
 
+use super::MountReport;
 use crate::cli::log::words;
 use crate::cli::output::{Style, paint};
 use crate::daemon::control::Status;
 use crate::host::blindness::Blindness;
 use crate::host::features::Feature;
 use crate::host::mount_users::BindState;
-use crate::host::status::MountReport;
 use crate::log::record::{Event, Record};
 use crate::log::write::Counters;
 use crate::model::{Outcome, RawName};

@@ -74,7 +74,7 @@ impl<'a> BindMatcher<'a> {
         is_dead: impl Fn() -> bool,
     ) -> Option<BindState> {
         if !mount.is_execfs() {
-            let covered = self.covered.as_ref().filter(|it| it.device == mount.device)?;
+            let covered = self.covered.as_ref().filter(|covered| covered.device == mount.device)?;
             let is_covered = FsPath::on(mount, path)?.path.starts_with(&covered.path);
             return is_covered.then_some(BindState::Bypassing);
         }
@@ -110,7 +110,7 @@ mod tests {
             unrelated: vec![mounts[2].device],
         };
         let holds = |is_dead| -> Vec<_> {
-            mounts.iter().map(|it| matcher.hold(it, &it.point, || is_dead)).collect()
+            mounts.iter().map(|mount| matcher.hold(mount, &mount.point, || is_dead)).collect()
         };
         let [attached, bypassing, dead] = BindState::ALL.map(Some);
         assert_eq!(holds(false), [attached, bypassing, None, bypassing, None, None]);

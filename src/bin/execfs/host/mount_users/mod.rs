@@ -132,9 +132,10 @@ fn holder(matcher: &BindMatcher, host: &MountTable, process: &Process) -> Option
         (table.mount_at(&path)?.id == mount.id).then_some(())?;
         let beneath = table.mount_beneath(&path)?;
         // A recursive bind also copies the mounts below it, so ask what the host has there.
-        let on_host = FsPath::on(beneath, &path).and_then(|it| host.path_to(&it));
+        let on_host = FsPath::on(beneath, &path).and_then(|directory| host.path_to(&directory));
         let is_copy = |point: &Path| {
-            point == mountpoint || host.mounts.iter().any(|it| is_bind(it) && it.point == point)
+            point == mountpoint
+                || host.mounts.iter().any(|bind| is_bind(bind) && bind.point == point)
         };
         let mounts_parent = beneath.point != path && on_host.as_deref().is_some_and(is_copy);
         let is_sandbox =
@@ -148,7 +149,7 @@ fn holder(matcher: &BindMatcher, host: &MountTable, process: &Process) -> Option
     holder.mounts_parent = !is_explicit;
     holder.is_idmapped = is_explicit && is_idmapped;
     // Most kubelets start no container while the stat of its subPath gives ENOTCONN.
-    for bind in host.mounts.iter().filter(|it| hold == BindState::Dead && it.device == device) {
+    for bind in host.mounts.iter().filter(|bind| hold == BindState::Dead && bind.device == device) {
         if holder.has_subpath(bind) {
             holder.restart = format!("{}; {}", unbind_command(bind), holder.restart);
         }

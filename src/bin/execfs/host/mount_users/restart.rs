@@ -62,7 +62,7 @@ pub fn service(process: &Process) -> Option<String> {
 
 fn service_in(cgroup: &str) -> Option<&str> {
     workload::unverified_unit(cgroup)
-        .filter(|it| it.ends_with(".service") && !it.starts_with("user@"))
+        .filter(|unit| unit.ends_with(".service") && !unit.starts_with("user@"))
 }
 
 #[cfg(test)]
@@ -82,13 +82,13 @@ mod tests {
             ("0::/user.slice/user@1.service/a.service".into(), "kill 7  # and start it again"),
         ] {
             assert_eq!(
-                command(Pid(7), cgroup.as_bytes(), |it| it == Path::new("crictl")),
+                command(Pid(7), cgroup.as_bytes(), |path| path == Path::new("crictl")),
                 expected
             );
         }
         let with_only = |program: &str, runtime: &str| {
-            command(Pid(7), format!("0::/{pod}/{runtime}-{id}.scope").as_bytes(), |it| {
-                it == Path::new(program)
+            command(Pid(7), format!("0::/{pod}/{runtime}-{id}.scope").as_bytes(), |path| {
+                path == Path::new(program)
             })
         };
         let kill = format!("ctr -n k8s.io tasks kill -s KILL {id}");
