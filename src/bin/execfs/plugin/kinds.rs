@@ -10,6 +10,8 @@ pub struct KindFacts {
     pub consumer_noun: &'static str,
     /// The units that usually start a consumer.
     pub services: &'static [&'static str],
+    /// The same in MicroK8s. `install` does not order its unit before this one.
+    snap_service: &'static str,
     pub known_directories: &'static [KnownDirectory],
     /// A directory to suggest where the usual one is read-only.
     pub writable_directory: &'static str,
@@ -17,6 +19,17 @@ pub struct KindFacts {
     pub retried_verb: Option<&'static str>,
     /// What `install` warns of, as words to follow "while the mount does not answer,".
     pub cost_of_failure: Option<&'static str>,
+}
+
+impl KindFacts {
+    /// Every unit that is known to start a consumer.
+    pub fn all_services(&self) -> impl Iterator<Item = &'static str> {
+        self.services.iter().copied().chain([self.snap_service])
+    }
+
+    pub fn is_service(&self, unit: &str) -> bool {
+        self.all_services().any(|service| service == unit)
+    }
 }
 
 pub struct KnownDirectory {
@@ -42,7 +55,6 @@ const KUBELET_SERVICES: &[&str] = &[
     "kubelet.service",
     "rke2-agent.service",
     "rke2-server.service",
-    "snap.microk8s.daemon-kubelite.service",
 ];
 
 const fn known(path: &'static str, platforms: &'static [&'static str]) -> KnownDirectory {
@@ -53,6 +65,7 @@ const FLEXVOLUME: KindFacts = KindFacts {
     plugin_noun: "driver",
     consumer_noun: "a controller manager",
     services: KUBELET_SERVICES,
+    snap_service: "snap.microk8s.daemon-kubelite.service",
     known_directories: &[
         known(DEFAULT_DRIVERS, &["k3s", "minikube", "kubeadm"]),
         known(VOLUMEPLUGINS, &["RKE2", "Lokomotive", "Typhoon"]),
@@ -70,7 +83,8 @@ const FLEXVOLUME: KindFacts = KindFacts {
 const CNI: KindFacts = KindFacts {
     plugin_noun: "CNI plugin",
     consumer_noun: "a container runtime",
-    services: &["containerd.service", "crio.service", "snap.microk8s.daemon-containerd.service"],
+    services: &["containerd.service", "crio.service"],
+    snap_service: "snap.microk8s.daemon-containerd.service",
     known_directories: &[
         known(DEFAULT_CNI_PLUGINS, &[]),
         known("/usr/lib/cni", &[]),
@@ -90,6 +104,7 @@ const CREDENTIAL_PROVIDER: KindFacts = KindFacts {
     plugin_noun: "provider",
     consumer_noun: "a kubelet",
     services: KUBELET_SERVICES,
+    snap_service: "snap.microk8s.daemon-kubelite.service",
     known_directories: &[
         known(RANCHER_PROVIDERS, &[]),
         known("/etc/eks/image-credential-provider", &[]),

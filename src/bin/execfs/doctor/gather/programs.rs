@@ -187,7 +187,7 @@ pub fn units(
     endpoints: &Endpoints,
     logs: &mut Logs,
 ) -> Vec<UnitFacts> {
-    let starts = |kind: Kind, unit: &Unit| plugin::facts(kind).services.contains(&&*unit.name);
+    let starts = |kind: Kind, unit: &Unit| plugin::facts(kind).is_service(&unit.name);
     let use_of = |program: &Program| runtime_of(program).map(|runtime| endpoints.use_of(runtime));
     let mut facts = Vec::new();
     for unit in units.iter().filter(|unit| kinds.iter().any(|&kind| starts(kind, unit))) {

@@ -116,7 +116,7 @@ pub fn stopped(kind: Kind, units: &[Unit], host: &HostMounts) -> Discovered {
     let own =
         Process::open(Pid(std::process::id())).ok().filter(|_| nix::unistd::geteuid().is_root());
     let Some(own) = own else { return discovered };
-    for unit in units.iter().filter(|unit| plugin::facts(kind).services.contains(&&*unit.name)) {
+    for unit in units.iter().filter(|unit| plugin::facts(kind).is_service(&unit.name)) {
         let read = || read_in(kind, ProcessRoot::of(&own), &unit.arguments, None);
         let found = in_child(FILE_TIMEOUT, read).unwrap_or_else(|error| {
             Some((unit.name.clone(), Err(Unreadable::new(unit.name.as_ref(), reason(error)))))

@@ -51,7 +51,8 @@ pub fn wanted() -> io::Result<Vec<Unit>> {
     if !InstallRoot::HOST.has_systemd() {
         return Ok(Vec::new());
     }
-    let services: BTreeSet<_> = Kind::all().flat_map(|kind| plugin::facts(kind).services).collect();
+    let services: BTreeSet<_> =
+        Kind::all().flat_map(|kind| plugin::facts(kind).all_services()).collect();
     let mut arguments = vec![
         "show",
         "--property=Id,ActiveState,SubState,UnitFileState,NRestarts,MainPID,ExecStart",
