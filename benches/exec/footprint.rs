@@ -105,6 +105,26 @@ fn takeovers(report: &mut Report) {
     }
 }
 
+/// 50 callers make 100,000 execs. Each must get both of its lines, within 16 MiB of memory.
+pub fn crowd(report: &mut Report) {
+    const CALLERS: usize = 50;
+    const EXECS: usize = 100_000;
+    put(scratch("source").join(DRIVER), 0o550, fs::read(compile("retry", &[])).unwrap());
+    let side = Side::execfs("execfs", &[]);
+    let (mount, driver) = (side.execfs.as_ref().unwrap(), side.root.join(DRIVER));
+    let call = || side.as_caller(|| (0..EXECS / CALLERS).for_each(|_| run(&driver)));
+    std::thread::scope(|scope| (0..CALLERS).for_each(|_| drop(scope.spawn(call))));
+
+    let peak = |pid| mebibytes(pid, if pid == mount.daemon.id() { "VmHWM:" } else { "RssAnon:" });
+    let memory: f64 = processes(mount).into_iter().map(peak).sum();
+    report.figure("Most memory during 100,000 execs by 50 callers", memory, "MiB");
+    let log = mount.log.to_str().unwrap().to_owned();
+    side.check_log(EXECS);
+    let lines = execfs(&["log", "--json", "--file", &log]).stdout;
+    assert_eq!(lines.matches(r#""event":"exit""#).count(), EXECS);
+    assert!(memory <= 16.0, "{memory} MiB");
+}
+
 /// A million execs and 10,000 reinstalls, half through the mount and half in the source.
 pub fn soak(report: &mut Report) {
     let program = fs::read(compile("retry", &[])).unwrap();

@@ -39,6 +39,7 @@ const PARTS: &[Part] = &[
     ("files", scale::files),
     ("grants", scale::grants),
     ("footprint", footprint::measure),
+    ("crowd", footprint::crowd),
     ("pod", pod::measure),
     // Last, since it moves this process to another cgroup.
     ("narrowed", workloads::narrowed_grant),

@@ -60,11 +60,10 @@ pub struct BadEnd<'a> {
 impl BadEnd<'_> {
     /// This waits for a child that reads files in the caller's root, so it can block for ever.
     pub fn explain(&self) -> Option<Explanation> {
-        let is_killed = self.status.signal() == Some(libc::SIGKILL);
         // A shell exits with 128 plus the signal that ended its command.
-        if is_killed || self.status.code() == Some(128 + libc::SIGKILL) {
-            let limit = self.protocol.time_limit_reached(self.duration).filter(|_| is_killed);
-            return self.oom_kill().or(limit.map(time_limit));
+        if self.status.signal().or(self.status.code().map(|code| code - 128)) == Some(libc::SIGKILL)
+        {
+            return self.oom_kill().or(time_limit(self.protocol, self.status, self.duration));
         }
         let CallContext { root, credentials, workload, .. } =
             self.context.filter(|_| self.may_have_failed_at_startup())?;
@@ -117,9 +116,14 @@ fn ask_child(question: &Question) -> io::Result<Option<Explanation>> {
     Ok(serde_json::from_slice(&child.wait_with_output()?.stdout)?)
 }
 
-/// A SIGKILL that came when the consumer's `limit` was up.
-pub fn time_limit(limit: Duration) -> Explanation {
-    Explanation {
+/// Explains a SIGKILL that came when one of the consumer's time limits was up.
+pub fn time_limit(
+    protocol: &Protocol,
+    status: ExitStatus,
+    duration: Duration,
+) -> Option<Explanation> {
+    let is_killed = status.signal() == Some(libc::SIGKILL);
+    protocol.time_limit_reached(duration).filter(|_| is_killed).map(|limit| Explanation {
         cause: Cause::TimeLimit,
         detail: format!(
             "It was killed after {} s, which is when its consumer gives up on a call.",
@@ -128,5 +132,21 @@ pub fn time_limit(limit: Duration) -> Explanation {
         remedy: "Find out what the plugin waits for, such as a server or a lock. While a call \
                  hangs, `execfs doctor` names its process."
             .into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plugin::Kind;
+
+    #[test]
+    fn only_a_sigkill_at_the_consumers_limit_is_a_time_limit() {
+        let cause = |signal, seconds| {
+            let (status, duration) = (ExitStatus::from_raw(signal), Duration::from_secs(seconds));
+            Some(time_limit(Kind::CredentialProvider.protocol(), status, duration)?.cause)
+        };
+        assert_eq!(cause(libc::SIGKILL, 60), Some(Cause::TimeLimit));
+        assert_eq!([cause(libc::SIGKILL, 30), cause(libc::SIGTERM, 60)], [None, None]);
     }
 }

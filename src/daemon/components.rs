@@ -3,16 +3,15 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 
 use jiff::Timestamp;
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use parking_lot::Mutex;
 
 use super::registry::{self, MountRecord};
-use super::shared::{Daemon, Wakeup};
+use super::run::Daemon;
 use super::state::SavedState;
-use super::{control, server, takeover_check};
+use super::{control, server};
 use crate::config::{Config, Flags};
 use crate::exec::SourceView;
 use crate::fs::helper::HelperConfig;
@@ -68,16 +67,10 @@ impl Components {
     }
 
     /// Starts to answer requests.
-    pub fn serve(
-        self,
-        flags: &Flags,
-        mut state: SavedState,
-        wakeups: &Sender<Wakeup>,
-    ) -> io::Result<Arc<Daemon>> {
+    pub fn serve(self, flags: &Flags, mut state: SavedState) -> io::Result<Arc<Daemon>> {
         let Self { record, connection, fs, session } = self;
         state.save_change(record.device);
-        let wakeups = wakeups.clone();
-        let session = session.serve(&connection, move || _ = wakeups.send(Wakeup::Unmounted))?;
+        let session = session.serve(&connection)?;
         Ok(Arc::new(Daemon {
             flags: flags.clone(),
             record,
@@ -101,8 +94,7 @@ impl Daemon {
         let helper = HelperConfig { device, mountpoint, control, probe_every };
         self.fs.start_helper(helper)?;
         watch::start(&self.fs, &registry::directory(device), kind == StartKind::Takeover)?;
-        server::start(self)?;
-        takeover_check::start(self)
+        server::start(self)
     }
 
     /// Makes the mount show as `ro` if it takes no change. `was_read_only` is the last daemon's setting.

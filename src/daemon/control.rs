@@ -118,8 +118,9 @@ fn connect(device: Device) -> io::Result<UnixStream> {
 pub fn status(device: Device) -> Result<Status> {
     let status: Status = call(device, ControlRequest::Status, Duration::from_secs(2))?;
     // The daemon's own number for itself is of no use outside its PID namespace.
-    let peer = connect(device).ok().and_then(|it| socket::getsockopt(&it, PeerCredentials).ok());
-    let pid = peer.map(|it| it.pid().cast_unsigned()).filter(|&pid| pid != 0);
+    let peer =
+        connect(device).ok().and_then(|stream| socket::getsockopt(&stream, PeerCredentials).ok());
+    let pid = peer.map(|peer| peer.pid().cast_unsigned()).filter(|&pid| pid != 0);
     Ok(Status { pid: pid.map_or(status.pid, Pid), ..status })
 }
 

@@ -15,7 +15,6 @@ pub mod registry;
 mod reload;
 mod run;
 mod server;
-mod shared;
 pub mod state;
 pub mod stop_post;
 pub mod submounts;

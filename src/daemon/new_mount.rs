@@ -6,14 +6,13 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 
 use jiff::Timestamp;
 use nix::errno::Errno;
 
 use super::components::{Components, StartKind};
 use super::registry::{self, MountRecord};
-use super::shared::{Daemon, Wakeup};
+use super::run::Daemon;
 use super::state::{InitExchange, SavedState};
 use super::{control, preflight, submounts, takeover};
 use crate::config::{self, Config, Flags, Loaded};
@@ -23,12 +22,7 @@ use crate::sys::fuse::{Connection, read_message};
 use crate::sys::mountinfo::EXECFS_ROOT;
 use crate::sys::{file, mount};
 
-pub fn start(
-    flags: &Flags,
-    create: bool,
-    stored: &mut takeover::Stored,
-    wakeups: &Sender<Wakeup>,
-) -> Result<Arc<Daemon>> {
+pub fn start(flags: &Flags, create: bool, stored: &mut takeover::Stored) -> Result<Arc<Daemon>> {
     let Loaded { config, warnings } = config::load(flags)?;
     let connection = Arc::new(Connection::new(preflight::open_fuse()?));
     let paths = preflight::check(&config, flags, create)?;
@@ -80,7 +74,7 @@ pub fn start(
             running: Vec::new(),
             is_unsaved: false,
         };
-        let daemon = components.serve(flags, state, wakeups)?;
+        let daemon = components.serve(flags, state)?;
         daemon.fs.check_kernel(staging.path()?)?;
         daemon.start_services(StartKind::NewMount)?;
         staging.bind_at(&record)?;

@@ -2,7 +2,7 @@
 
 use super::control::Reloaded;
 use super::diagnostics::one_line;
-use super::shared::Daemon;
+use super::run::Daemon;
 use crate::config::{self, Config, Loaded};
 use crate::log::record::Event;
 use crate::model::{Error, Result};

@@ -12,7 +12,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 
 use super::control::{self, ControlRequest, Features, Status};
 use super::reload::reload;
-use super::shared::Daemon;
+use super::run::Daemon;
 use crate::exec::SourceView;
 use crate::model::{Error, Pid, RawName, Result};
 use crate::sys::{send_json, threads};

@@ -12,16 +12,12 @@ use crate::config::Config;
 use crate::model::Device;
 use crate::sys::atomic_write;
 
-/// Of this file, the journals, and the names in systemd's store. A later release must go on
-/// reading every earlier version.
-const VERSION: u32 = 2;
-
-/// The oldest version that can describe `config`. Version 1 has neither narrowed grants nor
-/// `read_only`, and a daemon that took over without them would give more access.
-fn version_for(config: &Config) -> u32 {
-    let is_narrowed = config.grants.iter().any(|grant| grant.workloads.is_narrowed());
-    if is_narrowed || config.read_only { 2 } else { 1 }
-}
+/// Of this file, the journals, the backlog, and the names in systemd's store. A later release must go
+/// on reading every earlier version.
+///
+/// Version 2 added narrowed grants, `read_only` and the backlog. Version 3 gave the backlog a second
+/// header, and its notes checksums of paths.
+const VERSION: u32 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SavedState {
@@ -73,7 +69,7 @@ impl SavedState {
     }
 
     pub fn to_json(&self) -> serde_json::Result<Vec<u8>> {
-        serde_json::to_vec(&Versioned { version: version_for(&self.config), state: self })
+        serde_json::to_vec(&Versioned { version: VERSION, state: self })
     }
 
     /// If this fails it leaves no file: a takeover with an older one could bring back a grant.

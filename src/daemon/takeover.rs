@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -13,7 +12,7 @@ use nix::errno::Errno;
 use super::components::{Components, StartKind};
 use super::diagnostics::one_line;
 use super::registry::{self, MountRecord};
-use super::shared::{Daemon, Wakeup};
+use super::run::Daemon;
 use super::state::SavedState;
 use super::{own_files, reload};
 use crate::audit::call::SavedCall;
@@ -115,7 +114,7 @@ pub fn save_for_restart(daemon: &Daemon, running: Vec<(SavedCall, OwnedFd)>, is_
 }
 
 /// Takes over the mount that systemd has kept, if there is one and it can be done.
-pub fn resume(flags: &Flags, stored: &mut Stored, wakeups: &Sender<Wakeup>) -> Option<Arc<Daemon>> {
+pub fn resume(flags: &Flags, stored: &mut Stored) -> Option<Arc<Daemon>> {
     let names: Vec<_> = stored.fds.keys().filter(|name| *name != BACKLOG).cloned().collect();
     let found = names.iter().find_map(|name| {
         let (major, minor) = name.strip_prefix(CONNECTION)?.split_once('.')?;
@@ -132,7 +131,7 @@ pub fn resume(flags: &Flags, stored: &mut Stored, wakeups: &Sender<Wakeup>) -> O
             );
             _ = mount::abort_if_connected(&connection, device);
         };
-        take_over(flags, device, &connection, stored, wakeups).map_err(give_up).ok()
+        take_over(flags, device, &connection, stored).map_err(give_up).ok()
     });
     let is_needed = |name: &&String| {
         daemon.is_some()
@@ -148,7 +147,6 @@ fn take_over(
     device: Device,
     connection: &Arc<Connection>,
     stored: &mut Stored,
-    wakeups: &Sender<Wakeup>,
 ) -> io::Result<Arc<Daemon>> {
     let lost = |what| io::Error::other(format!("{what} is lost"));
     let saved = SavedState::load(device)?;
@@ -224,7 +222,7 @@ fn take_over(
         ..saved
     };
     let grants = loaded.as_ref().map_or(&state.config, |loaded| &loaded.config).grants.len();
-    let daemon = components.serve(flags, state, wakeups)?;
+    let daemon = components.serve(flags, state)?;
     daemon.log_start(grants, StartKind::Takeover, crashed);
     let after = if crashed { "after a crash" } else { "after a clean stop" };
     tracing::info!("took over {} {after}", RawName::new(&daemon.record.mountpoint));

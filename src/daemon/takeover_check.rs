@@ -2,43 +2,27 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::control::NoTakeover;
-use super::shared::Daemon;
+use super::run::Daemon;
 use super::{stop_post, takeover};
 use crate::exec::SourceView;
 use crate::model::{FileKind, Pid, reason};
 use crate::sys::child::wait_until;
 use crate::sys::selinux::{self, Label};
-use crate::sys::{systemd, threads};
+use crate::sys::systemd;
 
-/// How often state that could not be saved is tried again.
-const RETRY_PERIOD: Duration = Duration::from_millis(500);
-/// How long systemd has to store the descriptors of a new mount, before the journal says that it
-/// has not.
-const FIRST_STORE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The same when they are sent again, while a command or a caller waits.
+/// How long systemd has to store the descriptors when they are sent again. A command or a caller waits.
 const STORE_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub fn start(daemon: &Arc<Daemon>) -> io::Result<()> {
-    if !systemd::is_supervising() {
-        return Ok(());
-    }
-    let daemon = Arc::clone(daemon);
-    threads::spawn("save-state", move || {
-        if !wait_until(FIRST_STORE_TIMEOUT, || daemon.are_fds_stored()) {
+impl Daemon {
+    pub fn warn_unless_fds_are_stored(&self) {
+        if !self.are_fds_stored() {
             tracing::warn!("no-takeover: {}. Run `execfs doctor`", not_stored());
         }
-        loop {
-            std::thread::sleep(RETRY_PERIOD);
-            _ = daemon.save_unsaved();
-        }
-    })
-}
+    }
 
-impl Daemon {
     /// Repairs what it can, and returns what still prevents a takeover. Without systemd there is
     /// never one, and nobody expects one.
     pub fn prepare_takeover(&self) -> Option<NoTakeover> {
@@ -56,7 +40,8 @@ impl Daemon {
         saved.err().map(|error| NoTakeover::StateNotSaved { error: reason(error) })
     }
 
-    fn save_unsaved(&self) -> io::Result<()> {
+    /// Writes what could not be written when it changed, as when `/run` was full.
+    pub fn save_unsaved(&self) -> io::Result<()> {
         let state = self.state.lock().save_if_unsaved(self.record.device);
         state.and(self.fs.save_unsaved()).and(stop_post::write())
     }

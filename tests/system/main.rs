@@ -21,6 +21,7 @@ mod confinement;
 mod debug_log;
 mod demo;
 mod doctor;
+mod exits;
 mod faults;
 mod filesystem;
 mod following;
@@ -59,6 +60,7 @@ modules! {
     debug_log,
     demo,
     doctor,
+    exits,
     faults,
     filesystem,
     following,

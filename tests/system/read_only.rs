@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::runner::kernel;
 use crate::support::supervisor::Supervisor;
 use crate::support::watcher::Watcher;
@@ -57,10 +55,6 @@ fn nothing_can_be_changed_even_after_a_takeover() {
     supervisor.crash();
     refuses_all();
     assert_eq!(listing(), before);
-
-    // The first release would ignore `read_only`, so it must refuse this state.
-    let state = fs::read(run_directory(&scratch("mnt")).join("state.json")).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&state).unwrap()["version"], 2);
 }
 
 fn it_shows_as_ro_and_still_announces_drivers() {

@@ -239,8 +239,6 @@ fn a_reload_and_a_takeover_keep_the_rule() {
     put("policy.toml", 0o644, "broken");
     daemon.crash();
     assert_eq!(who_runs(), [false, true]);
-    // The first release, which would drop the names, refuses this version.
-    assert!(sh("cat /run/execfs/*/state.json").starts_with(r#"{"version":2,"#));
 }
 
 fn why_check_and_suggest_understand_it() {

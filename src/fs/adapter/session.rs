@@ -3,15 +3,14 @@
 //! fuser can neither resume a connection nor stop reading one. So its descriptor is redirected to
 //! a socket pair: at the start to feed it the INIT request, and at the end to stop its workers.
 
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, PipeReader};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Instant;
 
 use fuser::SessionACL;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, Shutdown, SockFlag, SockType};
-use parking_lot::Mutex;
 
 use super::requests::Adapter;
 use crate::fs::Filesystem;
@@ -31,8 +30,7 @@ pub struct InitializedSession {
 pub struct Session {
     connection: Arc<Connection>,
     fd: SessionFd,
-    /// Disconnects when the last worker has ended.
-    workers: Mutex<Receiver<()>>,
+    end: PipeReader,
 }
 
 impl InitializedSession {
@@ -47,28 +45,28 @@ impl InitializedSession {
         Ok(Self { session, init_reply: read_message(&kernel_end)? })
     }
 
-    /// Starts the workers. `on_end` is called when they have ended, as they do at an unmount.
-    pub fn serve(
-        self,
-        connection: &Arc<Connection>,
-        on_end: impl FnOnce() + Send + 'static,
-    ) -> io::Result<Session> {
+    /// Starts the workers.
+    pub fn serve(self, connection: &Arc<Connection>) -> io::Result<Session> {
         let fd = SessionFd::of(&self.session);
         fd.redirect(connection)?;
-        let (running, workers) = mpsc::channel();
+        let (end, running) = io::pipe()?;
         threads::spawn("session", move || {
             _ = self.session.run();
             drop(running);
-            on_end();
         })?;
-        Ok(Session { connection: Arc::clone(connection), fd, workers: Mutex::new(workers) })
+        Ok(Session { connection: Arc::clone(connection), fd, end })
     }
 }
 
 impl Session {
+    /// poll(2) reports this once the last worker has ended, as they do at an unmount.
+    pub fn end(&self) -> BorrowedFd<'_> {
+        self.end.as_fd()
+    }
+
     /// Stops reading requests, and returns whether all that were read were answered by `deadline`.
-    /// `drain_deferred` waits for the replies that other threads send, and returns the same.
-    pub fn drain(&self, deadline: Instant, drain_deferred: impl FnOnce() -> bool) -> bool {
+    /// `drain_deferred` waits for the replies that other threads send.
+    pub fn drain(&self, deadline: Instant, drain_deferred: impl FnOnce()) -> bool {
         let drain = || -> io::Result<bool> {
             let (kernel_end, fuser_end) = socket_pair()?;
             // A worker that reads end-of-file takes it for a bad request, and ends.
@@ -83,11 +81,12 @@ impl Session {
             threads::restart_system_calls("fuser-")?;
 
             let timeout = deadline.saturating_duration_since(Instant::now());
+            let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
             let workers_ended =
-                self.workers.lock().recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected);
-            let deferred_sent = drain_deferred();
+                poll(&mut [PollFd::new(self.end(), PollFlags::POLLIN)], timeout) == Ok(1);
+            drain_deferred();
             socket::shutdown(fuser_end.as_raw_fd(), Shutdown::Write)?;
-            Ok(forwarder.join().is_ok() && workers_ended && deferred_sent)
+            Ok(forwarder.join().is_ok() && workers_ended)
         };
         drain().unwrap_or(false)
     }
