@@ -53,7 +53,7 @@ fn a_frozen_daemon_without_takeover_ends_in_a_new_mount() {
     // The helper keeps the connection for as long as this request of its own has no reply.
     let helper = courier_of(frozen.parse().unwrap());
     wait_until("the watchdog's request", || {
-        is_in_syscall(helper, libc::SYS_fstatfs) || is_in_syscall(helper, libc::SYS_statfs)
+        [libc::SYS_openat2, libc::SYS_fstatfs].into_iter().any(|call| is_in_syscall(helper, call))
     });
     // As the watchdog would, some seconds later.
     signal_daemon(Signal::KILL);

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::log::failure::{Failure, LoggedCause};
 use crate::log::fold::Repeats;
-use crate::log::record::{ChangeKind, Event, NO_ID, Record};
+use crate::log::record::{ChangeKind, Event, ExecId, NO_ID, Record};
 use crate::model::{Cause, ErrnoName, Gid, Outcome, RawName, Uid, Workload};
 
 const MAX_FAILURES: usize = 16;
@@ -48,6 +48,9 @@ pub struct DriverSummary {
     pub failed: u64,
     pub unknown: u64,
     pub failed_exits: u64,
+    /// The last call that started, until its `exit` line is read.
+    #[serde(skip)]
+    pub unfinished: Option<ExecId>,
     pub first: Timestamp,
     pub last: Timestamp,
     /// The latest last.
@@ -186,6 +189,9 @@ impl DriverSummary {
     }
 
     fn count(&mut self, record: &Record, position: Position) {
+        if let Event::Exit(exit) = &record.event {
+            self.unfinished.take_if(|id| *id == exit.id);
+        }
         let Event::Exec(exec) = &record.event else {
             self.failed_exits += u64::from(record.event.failure().is_some());
             return;
@@ -197,6 +203,7 @@ impl DriverSummary {
         match exec.diagnosis.outcome {
             Outcome::Started => {
                 self.started += 1;
+                self.unfinished = Some(exec.id.clone());
                 self.last_start = Some((position, record.time));
             }
             Outcome::Failed => self.failed += 1,
@@ -232,6 +239,10 @@ impl DriverSummary {
         }
         let states = self.failures.iter().map(|failure| failure.state);
         self.state = states.chain(removed.map(|_| DriverState::Removed)).min().unwrap_or_default();
+        // Nobody has seen that call end well.
+        if self.unfinished.is_some() && self.state == DriverState::Ok {
+            self.state = DriverState::Unknown;
+        }
     }
 
     /// An estimate of the memory that this takes up.

@@ -48,9 +48,9 @@ impl Filter {
     pub(super) fn narrow(&self, summary: &mut Summary) {
         let wants_ok = !self.failed_only && self.has_cause(&LoggedCause::Exec(Cause::Ok));
         summary.drivers.retain_mut(|driver| {
+            let is_fine = driver.failures.is_empty() || driver.state == DriverState::Removed;
             driver.failures.retain(|failure| self.has_cause(&failure.cause));
-            wants_ok && matches!(driver.state, DriverState::Ok | DriverState::Removed)
-                || !driver.failures.is_empty()
+            wants_ok && is_fine || !driver.failures.is_empty()
         });
     }
 

@@ -109,6 +109,12 @@ fn write_driver(out: &mut dyn Write, driver: &DriverSummary) -> io::Result<()> {
     writeln!(out, "         {}; first seen {first}, last {last}", counts.join(", "))?;
 
     driver.failures.iter().try_for_each(|failure| write_failure(out, failure))?;
+    if driver.unfinished.is_some() && driver.state == DriverState::Unknown {
+        writeln!(
+            out,
+            "         The log does not show how its last call ended. It may still be running."
+        )?;
+    }
     driver.changed_since.iter().try_for_each(|change| {
         writeln!(
             out,
