@@ -64,8 +64,12 @@ impl Summary {
     }
 
     fn sort(&mut self) {
-        self.drivers
-            .sort_by_key(|driver| (driver.state, Reverse(driver.failed + driver.failed_exits)));
+        self.drivers.sort_by_key(|driver| {
+            // A call that may just be running is of less interest than a fault that was cured.
+            let has_no_fault = driver.state == DriverState::Unknown && driver.failures.is_empty();
+            let rank = if has_no_fault { DriverState::Ok } else { driver.state };
+            (rank, driver.state, Reverse(driver.failed + driver.failed_exits))
+        });
     }
 }
 
