@@ -91,7 +91,7 @@ const EDITS: &[Edit] = &[
 pub fn doctor_agrees_with_the_node() {
     let setting = |name| env::var(name).ok().map(|number| number.parse::<u64>().expect(name));
     let mut node = Node { has_runtime: true, has_kubelet: true };
-    let mut story = String::new();
+    let (mut story, mut wrong_seeds) = (String::new(), Vec::new());
     let seeds =
         (setting("EXECFS_SEED").unwrap_or(0)..).take(setting("EXECFS_CASES").unwrap_or(2) as usize);
     for seed in seeds {
@@ -109,14 +109,17 @@ pub fn doctor_agrees_with_the_node() {
                 .filter_map(|line| line.strip_prefix("FAULT")?.split_whitespace().next()),
         );
         story += &format!("seed {seed}: {edits:?}: works: {works}, faults: {faults:?}\n");
+        if report.code != Some((!works).into()) || report.stdout.contains("hunter2") {
+            story += &format!("doctor is wrong:\n{}", report.stdout);
+            wrong_seeds.push(seed);
+        }
         // So that a long run can be watched.
         fs::write("rounds", &story).unwrap();
-        assert!(
-            report.code == Some((!works).into()) && !report.stdout.contains("hunter2"),
-            "{story}{}",
-            report.stdout
-        );
     }
+    assert!(
+        wrong_seeds.is_empty(),
+        "{story}\nto see one again, set EXECFS_SEED to one of {wrong_seeds:?}"
+    );
     assert!(node.set(&[]));
 }
 
