@@ -39,14 +39,7 @@ pub fn tests() -> Vec<Test> {
 /// The findings of `doctor --json`, once their form and the exit status have been checked.
 #[track_caller]
 pub fn findings(arguments: &[&str]) -> Vec<Value> {
-    findings_with(&[], arguments)
-}
-
-/// The same, with these environment variables.
-#[track_caller]
-pub fn findings_with(variables: &[(&str, &str)], arguments: &[&str]) -> Vec<Value> {
-    let mut doctor = Command::new(binary());
-    let ran = finish(doctor.envs(variables.to_vec()).args(["doctor", "--json"]).args(arguments));
+    let ran = execfs(&[&["doctor", "--json"], arguments].concat());
     let findings = ran.json()["findings"].as_array().unwrap().clone();
     for finding in &findings {
         let keys = ["severity", "cause", "path", "consumer", "detail", "remedy"];

@@ -1,6 +1,6 @@
 //! Faults that only the runtime or the kubelet can tell doctor of, and the remedy for each.
 
-use std::fs;
+use std::{env, fs};
 
 use serde_json::Value;
 
@@ -14,6 +14,12 @@ pub fn each_cures_its_fault() {
     a_handler_that_is_not_loaded_or_has_no_shim();
     a_runtime_that_is_frozen();
     a_provider_that_is_refused_unused_or_wrong();
+    // Each of these restarts a consumer twice, which takes too long for every run.
+    if env::var_os("EXECFS_CASES").is_some() {
+        a_runtime_that_is_stopped_or_has_no_cri();
+        a_kubelet_that_runs_with_older_settings();
+        a_controller_manager_that_exits();
+    }
 }
 
 /// Waits for a finding, since a consumer logs and reloads in its own time.
@@ -89,5 +95,53 @@ fn a_provider_that_is_refused_unused_or_wrong() {
     assert!(!finding.to_string().contains("hunter2"));
     put("/opt/acme/acme", 0o755, "#!/bin/sh\n");
     write(PROVIDERS, providers.replace("/*", "/"));
+    is_healthy();
+}
+
+fn a_runtime_that_is_stopped_or_has_no_cri() {
+    sh("systemctl stop containerd");
+    follow_all(&finds(&[], ["consumer-failing"])[0]);
+    is_healthy();
+
+    write(
+        CONTAINERD,
+        containerd_config("", None)
+            .replace("pause:1'", "pause:1'\ncontainerd.default_runtime_name = 'none'"),
+    );
+    assert!(!restart_containerd());
+    let finding = comes("consumer-failing");
+    mentions(&finding, "detail", "no corresponding runtime configured");
+    write(CONTAINERD, containerd_config("", None));
+    follow_all(&finding);
+    is_healthy();
+}
+
+fn a_kubelet_that_runs_with_older_settings() {
+    write(KUBELET_ARGUMENTS, "");
+    after_restart(false, || follow_all(&finds(&[], ["needs-restart?"])[0]));
+    is_healthy();
+
+    let unused = "/var/lib/kubelet/credential-provider";
+    sh(&format!("cp -a /opt/acme {unused}"));
+    mentions(&finds(&[], ["wrong-directory?"])[0], "remedy", &format!("bin-dir={unused}"));
+    write(KUBELET_ARGUMENTS, PROVIDER_FLAGS.replace("/opt/acme", unused));
+    assert!(restart_kubelet());
+    is_healthy();
+
+    // The same directory comes back at the end, so that the controller manager still agrees.
+    for (old, new) in [("volumeplugins", "moved"), ("moved", "volumeplugins")] {
+        sh(&format!("sed -i s/{old}/{new}/ /etc/kubernetes/kubelet.yaml"));
+        after_restart(false, || follow_all(&finds(&[], ["needs-restart?"])[0]));
+        is_healthy();
+    }
+    sh(&format!("rm -r {unused}"));
+}
+
+fn a_controller_manager_that_exits() {
+    let manifest = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
+    let good = fs::read_to_string(manifest).unwrap();
+    write(manifest, good.replace("--secure-port", "--no-such-flag"));
+    mentions(&comes("consumer-failing"), "detail", "unknown flag: --no-such-flag");
+    after_restart(false, || _ = write(manifest, good));
     is_healthy();
 }

@@ -96,7 +96,8 @@ pub fn write(path: impl AsRef<Path>, text: impl AsRef<[u8]>) -> bool {
 
 /// Returns whether the kubelet stays up, once that is certain.
 pub fn restart_kubelet() -> bool {
-    systemctl(&["restart", "kubelet"]);
+    // A restart alone does not always set the count of restarts back.
+    sh("systemctl stop kubelet; systemctl reset-failed kubelet; systemctl start kubelet");
     let has_exited = || sh("systemctl show --value --property=NRestarts kubelet").trim() != "0";
     // It opens this port after it has read its providers.
     eventually("the kubelet", || has_exited() || !sh("ss -Hltn sport = :10250").is_empty());

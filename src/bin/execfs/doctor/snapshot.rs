@@ -20,8 +20,8 @@ use crate::host::stale_source::StaleSource;
 use crate::model::{Cause, Explanation, Gid, RawName, Uid};
 use crate::plugin::layout::Listed;
 use crate::plugin::logs::Event;
-use crate::plugin::settings::Unreadable;
 use crate::plugin::settings::runtime::Runtime;
+use crate::plugin::settings::{Change, Unreadable};
 use crate::plugin::{Defect, Kind, Reply, Secrets, reply};
 use crate::sys::child::{Limits, RunOutput};
 use crate::sys::mountinfo::Mount;
@@ -44,6 +44,7 @@ pub struct Snapshot {
     pub idmapped: BTreeMap<PathBuf, Vec<MountUser>>,
     /// The units that start consumers.
     pub units: Vec<UnitFacts>,
+    pub failing_manager: Option<FailingManager>,
     /// Each consumer's process or unit, also if its directory is not known.
     pub programs: Vec<Program>,
     /// The container runtimes that are in use.
@@ -103,6 +104,11 @@ pub struct UnitFacts {
     pub runs: Vec<Run>,
     /// The kinds for which it would now give its kubelet another directory.
     pub changed_flags: Vec<Kind>,
+}
+
+/// A controller manager whose pod is in CrashLoopBackOff.
+pub struct FailingManager {
+    pub last_error: Option<String>,
 }
 
 pub struct RuntimeFacts {
@@ -169,6 +175,8 @@ pub struct GrantedFile {
 pub struct ConsumerFacts {
     pub consumer: Consumer,
     pub started: Option<Timestamp>,
+    /// A kubelet's configuration file that has changed since it started.
+    pub newer_settings: Option<Change>,
     pub scan: DirectoryScan,
     pub probe: Option<ProbeFacts>,
     pub calls: LoggedCalls,

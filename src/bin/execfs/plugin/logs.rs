@@ -65,6 +65,8 @@ pub enum Event {
         cause: Cause,
         error: String,
     },
+    /// The controller manager has exited again, and the kubelet waits before it starts it.
+    ManagerBackingOff,
     /// containerd has started without CRI.
     CriNotLoaded {
         error: String,
@@ -167,11 +169,9 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> Option<&'a str> {
 /// Reads one log, oldest line first.
 #[derive(Default)]
 pub struct Parser {
-    /// The secrets in the arguments of the driver call that failed last. The line that says which
-    /// volume it was for comes just after, and may repeat them.
-    secrets: Secrets,
-    /// The drivers whose failed `init` is already an event, though the consumer will say it again.
-    reported: Vec<String>,
+    /// The error of each driver's last failed call, or `None` if it did not start, until the line
+    /// that says what the call was for.
+    failed_calls: BTreeMap<String, Option<String>>,
 }
 
 impl Parser {
@@ -186,53 +186,61 @@ impl Parser {
     }
 
     fn of_driver(&mut self, line: &Line) -> Option<Event> {
-        // The driver `vendor/name` is in the directory `vendor~name`.
-        let driver_of = |volume: &str| Some(volume.rsplit_once('/')?.0.replace('/', "~"));
         let message = line.message.as_str();
         if let Some(call) = message.strip_prefix("FlexVolume: driver call failed: executable: ") {
-            let (call, output) = call.rsplit_once(", output: \"")?;
-            let (call, error) = call.rsplit_once("], error: ")?;
-            let (path, arguments) = call.split_once(", args: [")?;
-            let options = arguments.find('{').zip(arguments.rfind('}'));
-            let options = options.and_then(|(start, end)| arguments.get(start..=end));
-            self.secrets = Secrets::default().with_strings(options.unwrap_or_default().as_bytes());
-            let driver = path.rsplit('/').nth(1).filter(|_| arguments == "init")?.to_owned();
-            let (output, _) = unquote(&format!("\"{output}"))?;
-            let has_run = error.starts_with("exit status") || error.starts_with("signal");
-            let error =
-                has_run.then(|| quote(format!("{error}: {output}").trim_end_matches([':', ' '])));
-            self.reported.push(driver.clone());
-            Some(Event::InitFailed { driver, cause: Cause::InitFailed, error })
-        } else if let Some(operation) = message.strip_prefix("Operation for \"{volumeName:") {
-            let (_, error) = operation.split_once("). Error: ")?;
-            let (step, error) = (error.split(' ').next()?, error.split_once(" : ")?.1);
-            // Other errors, such as a missing Secret, are not the driver's.
-            let is_drivers =
-                [" command failed, status: ", "JSON input", "invalid character ", "json: "];
-            is_drivers.iter().find(|words| error.contains(*words))?;
-            let backoff = between(operation, "(durationBeforeRetry ", ")")?.parse().ok()?;
-            let error = self.secrets.mask(format!("{step}: {error}").as_bytes(), usize::MAX);
-            let error = quote(&String::from_utf8_lossy(&error));
-            Some(Event::VolumeFailed {
-                driver: driver_of(operation.split(' ').next()?)?,
-                error,
-                backoff,
-            })
-        } else {
-            let volume =
-                message.strip_prefix("operationExecutor.VerifyControllerAttachedVolume started")?;
-            let driver = driver_of(between(volume, "(UniqueName: \"", "\"")?)?;
-            Some(Event::VolumeWanted { driver, pod: line.field("pod")?.to_owned() })
+            return self.failed_call(call);
         }
+        if let Some(operation) = message.strip_prefix("Operation for \"{volumeName:") {
+            return self.failed_operation(operation);
+        }
+        let volume =
+            message.strip_prefix("operationExecutor.VerifyControllerAttachedVolume started")?;
+        let driver = driver_of(between(volume, "(UniqueName: \"", "\"")?)?;
+        Some(Event::VolumeWanted { driver, pod: line.field("pod")?.to_owned() })
+    }
+
+    /// `PATH, args: [VERB …], error: ERROR, output: "OUTPUT"`, for a call that did not exit with 0.
+    fn failed_call(&mut self, call: &str) -> Option<Event> {
+        let (call, output) = call.rsplit_once(", output: \"")?;
+        let (call, error) = call.rsplit_once("], error: ")?;
+        let (path, arguments) = call.split_once(", args: [")?;
+        let driver = path.rsplit('/').nth(1)?.to_owned();
+        let options = arguments.find('{').zip(arguments.rfind('}'));
+        let options = options.and_then(|(start, end)| arguments.get(start..=end));
+        let secrets = Secrets::default().with_strings(options.unwrap_or_default().as_bytes());
+        let (output, _) = unquote(&format!("\"{output}"))?;
+        let said = format!("{error}: {output}");
+        let said = secrets.mask(said.trim_end_matches([':', ' ']).as_bytes(), usize::MAX);
+        let has_run = error.starts_with("exit status") || error.starts_with("signal");
+        let error = has_run.then(|| quote(&String::from_utf8_lossy(&said)));
+        self.failed_calls.insert(driver.clone(), error.clone());
+        (arguments == "init").then_some(Event::InitFailed {
+            driver,
+            cause: Cause::InitFailed,
+            error,
+        })
+    }
+
+    fn failed_operation(&mut self, operation: &str) -> Option<Event> {
+        let driver = driver_of(operation.split(' ').next()?)?;
+        let (_, error) = operation.split_once("). Error: ")?;
+        let (step, error) = (error.split(' ').next()?, error.split_once(" : ")?.1);
+        // Other errors, such as a missing Secret, are not the driver's.
+        let is_drivers =
+            [" command failed, status: ", "JSON input", "invalid character ", "json: "];
+        is_drivers.iter().find(|words| error.contains(*words))?;
+        let backoff = between(operation, "(durationBeforeRetry ", ")")?.parse().ok()?;
+        // The call's own line has what the driver printed, even if that is not JSON.
+        let error = self.failed_calls.remove(&driver).unwrap_or_else(|| Some(quote(error)))?;
+        Some(Event::VolumeFailed { driver, error: format!("{step}: {error}"), backoff })
     }
 
     /// Those that exited with 0 have no line of their own.
     fn rejected_inits(&mut self, errors: &str) -> Vec<Event> {
-        let reported = std::mem::take(&mut self.reported);
         let event = |part: &str| {
             let (driver, error) = part.split_once(", skipping. Error: ")?;
             let cause = match error {
-                _ if reported.iter().any(|other| other == driver) => return None,
+                _ if self.failed_calls.remove(driver).is_some() => return None,
                 _ if error.starts_with("unexpected end of JSON input") => Cause::EmptyReply,
                 _ if error.contains("command failed, status: ") => Cause::InitFailed,
                 _ => Cause::BadReply,
@@ -246,6 +254,11 @@ impl Parser {
             .filter_map(event)
             .collect()
     }
+}
+
+/// The volume `vendor/name/ID` is of the driver in the directory `vendor~name`.
+fn driver_of(volume: &str) -> Option<String> {
+    Some(volume.rsplit_once('/')?.0.replace('/', "~"))
 }
 
 /// From containerd's lines, or the kubelet's for any runtime.
@@ -283,6 +296,10 @@ fn of_sandbox(line: &Line) -> Option<Event> {
         "Observed pod startup duration" => Some(Event::PodStarted { pod: pod()? }),
         "StopPodSandbox from runtime service failed" => {
             removal_failed(line.field("podSandboxID")?.into())
+        }
+        "Error syncing pod, skipping" if line.error()?.contains("with CrashLoopBackOff") => {
+            let is_manager = pod()?.starts_with("kube-system/kube-controller-manager-");
+            is_manager.then_some(Event::ManagerBackingOff)
         }
         "Error syncing pod, skipping" => {
             let (_, rest) = line.error()?.split_once("Back-off pulling image ")?;
@@ -400,12 +417,10 @@ mod tests {
     #[test]
     fn a_drivers_error_is_kept_without_its_arguments() {
         let found = events(&[
-            r#"FlexVolume: driver call failed: executable: /p/a~b/b, args: [mount /v {"kubernetes.io/secret/x":"aHVudGVyMg==","share":"s"}], error: exit status 1, output: "no""#,
-            r#"Operation for "{volumeName:a/b/1-v podName:1 nodeName:}" failed. No retries permitted until then (durationBeforeRetry 2m2s). Error: MountVolume.SetUp failed for volume "v" : mount command failed, status: Failure, reason: hunter2 is wrong"#,
+            r#"FlexVolume: driver call failed: executable: /p/a~b/b, args: [mount /v {"kubernetes.io/secret/x":"aHVudGVyMg==","share":"s"}], error: exit status 1, output: "hunter2 is wrong\n""#,
+            r#"Operation for "{volumeName:a/b/1-v podName:1 nodeName:}" failed. No retries permitted until then (durationBeforeRetry 2m2s). Error: MountVolume.SetUp failed for volume "v" : invalid character 'h'"#,
         ]);
-        let error =
-            "MountVolume.SetUp: mount command failed, status: Failure, reason: [masked] is wrong"
-                .into();
+        let error = "MountVolume.SetUp: exit status 1: [masked] is wrong".into();
         assert_eq!(
             found,
             [Event::VolumeFailed {

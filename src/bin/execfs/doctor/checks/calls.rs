@@ -24,7 +24,7 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
 }
 
 pub fn record_check(ConsumerFacts { consumer, calls, .. }: &ConsumerFacts, list: &mut Checklist) {
-    let what = format!("the calls of {} in the exec log", consumer.label);
+    let what = format!("the calls of {} in the exec log", consumer.label.name);
     match calls {
         LoggedCalls::NoLog => {}
         LoggedCalls::Unreadable { reason } => list.did_not_look_at(Subject::ExecLog, &what, reason),

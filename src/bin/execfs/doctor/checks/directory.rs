@@ -14,6 +14,9 @@ use crate::sys::mount::health::Health;
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     let ConsumerFacts { consumer, scan, .. } = facts;
+    if let Some(finding) = needs_restart(facts) {
+        return vec![finding];
+    }
     // Several distributions give the controller manager no directory until a driver needs one.
     let may_lack_directory = consumer.role == ConsumerRole::ControllerManager
         && snapshot.has_no_plugin()
@@ -47,6 +50,26 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     };
     findings.extend(noexec(snapshot, consumer));
     findings.into_iter().map(|finding| finding.at(consumer.on_host(""))).collect()
+}
+
+/// A kubelet makes its directory and watches it when it starts. So if it has done neither for the
+/// one that its newer configuration names, it runs with another.
+fn needs_restart(facts: &ConsumerFacts) -> Option<Finding> {
+    let ConsumerFacts { consumer, scan, newer_settings, .. } = facts;
+    let is_missing = matches!(scan, DirectoryScan::Failed { errno: libc::ENOENT });
+    let file =
+        &newer_settings.as_ref().filter(|_| is_missing || consumer.watch == Watch::Lost)?.path;
+    let detail = format!(
+        "{} has changed since the kubelet started, and the kubelet does not watch {}, which it names.",
+        word(file),
+        word(&consumer.directory)
+    );
+    let remedy = Remedy::new("Restart it.").with_commands(consumer.restart_command.clone());
+    Some(
+        Finding::fault(Cause::NeedsRestart, detail, remedy)
+            .warning_if(!scan.has_installed_plugin())
+            .at(file),
+    )
 }
 
 pub fn noexec(snapshot: &Snapshot, consumer: &Consumer) -> Option<Finding> {

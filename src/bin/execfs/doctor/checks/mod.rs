@@ -98,6 +98,7 @@ fn check_kind(snapshot: &Snapshot, list: &mut Checklist) {
     for facts in &snapshot.checked {
         check_consumer(snapshot, facts, list);
     }
+    list.findings.extend(snapshot.failing_manager.iter().map(units::manager));
     list.checks.extend(snapshot.checks.iter().cloned());
     for (label, unreadable) in snapshot.unreadable() {
         list.findings.push(unreadable_configuration(unreadable).of(label));
@@ -178,7 +179,7 @@ fn check_consumer(snapshot: &Snapshot, facts: &ConsumerFacts, list: &mut Checkli
 fn record_scan(kind: Kind, facts: &ConsumerFacts, list: &mut Checklist) {
     let what = format!(
         "whether {} can start each {}",
-        facts.consumer.label,
+        facts.consumer.label.name,
         plugin::facts(kind).plugin_noun
     );
     match facts.scan {

@@ -34,7 +34,7 @@ pub fn check(facts: &RuntimeFacts, last_add: Option<Timestamp>, list: &mut Check
 
 fn contact(facts: &RuntimeFacts, list: &mut Checklist) -> Option<Finding> {
     let RuntimeFacts { label, runtime, .. } = facts;
-    let what = format!("what {label} says through CRI of its networks and settings");
+    let what = format!("what {} says through CRI of its networks and settings", label.name);
     let mut from_files = |why: &str| {
         list.did_not_look_at(
             Subject::Runtime,
@@ -115,7 +115,8 @@ fn refused(facts: &RuntimeFacts) -> Option<Finding> {
 
 fn handlers(facts: &RuntimeFacts, list: &mut Checklist) -> Vec<Finding> {
     let programs = &facts.runtime.programs;
-    let what = format!("whether {} can start the programs of each runtime handler", facts.label);
+    let what =
+        format!("whether {} can start the programs of each runtime handler", facts.label.name);
     let examined = match &facts.programs {
         Some(Ok(examined)) if !programs.is_empty() => examined,
         Some(Err(why)) => {

@@ -44,6 +44,7 @@ fn host(failures: Vec<PredictedFailure>) -> Snapshot {
             consumer,
             scan,
             started: None,
+            newer_settings: None,
             probe: None,
             calls: Default::default(),
             events: Vec::new(),

@@ -1,11 +1,11 @@
-//! Whether the kubelet and its runtime stay up.
+//! Whether the kubelet, its runtime and the controller manager stay up.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
-use crate::doctor::snapshot::{Snapshot, UnitFacts};
+use crate::doctor::snapshot::{FailingManager, Snapshot, UnitFacts};
 use crate::host::consumer::ConsumerId;
 use crate::host::consumer::log::Run;
 use crate::host::consumer::units::{Unit, UnitState};
@@ -33,6 +33,19 @@ pub fn check(snapshots: &[Snapshot], facts: &UnitFacts, list: &mut Checklist) {
     });
     let findings = failing(snapshots, facts, &restart).into_iter().chain(changed);
     list.findings.extend(findings.map(|finding| finding.of(&label)));
+}
+
+pub fn manager(FailingManager { last_error }: &FailingManager) -> Finding {
+    let error =
+        last_error.as_ref().map(|error| format!(" Its last error: {error}")).unwrap_or_default();
+    let detail = format!(
+        "The controller manager exits again and again: its pod is in CrashLoopBackOff.{error}"
+    );
+    let remedy = Remedy::new(
+        "Correct what its log in /var/log/pods reports. The kubelet then starts it again within \
+         five minutes.",
+    );
+    Finding::fault(Cause::ConsumerFailing, detail, remedy)
 }
 
 fn failing(snapshots: &[Snapshot], facts: &UnitFacts, restart: &str) -> Option<Finding> {

@@ -26,8 +26,8 @@ use crate::host::mount_table::MountTable;
 use crate::host::systemd::InstallRoot;
 use crate::host::{mount_users, platform, timeout};
 use crate::model::{Credentials, Gid, Pid, Result, reason, word};
-use crate::plugin::Kind;
 use crate::plugin::logs::Event;
+use crate::plugin::{ConsumerRole, Kind};
 use crate::sys::mount::health::Health;
 use crate::sys::pidfd::kernel_release;
 use programs::{Endpoints, Logs, RuntimeUse};
@@ -96,13 +96,17 @@ pub fn snapshots(options: &DoctorOptions) -> Result<Vec<Snapshot>> {
             checks: take(&mut checks),
             ..Snapshot::default()
         };
+        let found = found.remove(&kind).unwrap_or_default();
+        if kind == Kind::FlexVolume {
+            snapshot.failing_manager = programs::failing_manager(&found, &pod_events, &mut logs);
+        }
         let mut reader = ConsumerReader {
             options,
             endpoints: &endpoints,
             pod_events: &pod_events,
             logs: &mut logs,
         };
-        reader.add(found.remove(&kind).unwrap_or_default(), &mut snapshot)?;
+        reader.add(found, &mut snapshot)?;
         snapshot.checks.append(&mut logs.checks);
         add_directories(&mut snapshot)?;
         snapshots.push(snapshot);
@@ -250,7 +254,7 @@ impl ConsumerReader<'_> {
         let label = &process.consumer.label;
         let mut waiting = Vec::new();
         if label.pid.is_some() {
-            let what = format!("the calls that {label} is waiting for");
+            let what = format!("the calls that {} is waiting for", label.name);
             match running::calls(kind, &process) {
                 Ok(calls) => {
                     waiting = calls;
@@ -271,7 +275,11 @@ impl ConsumerReader<'_> {
         let consumer = process.consumer;
         let calls = calls::read(kind, &consumer, &scan, &snapshot.host);
         let started = program.and_then(|program| program.started);
-        Ok(ConsumerFacts { consumer, started, scan, probe, calls, events, waiting })
+        let changed = program.and_then(|program| program.settings.as_ref().ok()?.changed.clone());
+        let is_kubelet = consumer.role == ConsumerRole::Kubelet;
+        let newer_settings =
+            changed.filter(|change| is_kubelet && started.is_some_and(|time| change.time > time));
+        Ok(ConsumerFacts { consumer, started, newer_settings, scan, probe, calls, events, waiting })
     }
 
     fn add_runtime(&self, program: &mut Program, snapshot: &mut Snapshot) {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::plugins;
 use crate::doctor::finding::{Check, Subject};
-use crate::doctor::snapshot::{Events, RuntimeFacts, UnitFacts};
+use crate::doctor::snapshot::{Events, FailingManager, RuntimeFacts, UnitFacts};
 use crate::host::consumer::discover::{self, Discovered};
 use crate::host::consumer::log::{ConsumerLog, LogSource};
 use crate::host::consumer::stat::ProcessStat;
@@ -16,6 +16,7 @@ use crate::host::consumer::units::{Unit, UnitState};
 use crate::host::consumer::{ConsumerId, Program};
 use crate::host::timeout::{FILE_TIMEOUT, in_child};
 use crate::model::{Pid, word};
+use crate::plugin::logs::Event;
 use crate::plugin::settings::runtime::{Contact, Runtime, Socket};
 use crate::plugin::{self, ConsumerRole, Kind, settings};
 use crate::proc::Process;
@@ -157,6 +158,26 @@ impl Logs {
         events.sort_by_key(|(time, _)| *time);
         events
     }
+}
+
+/// `None` unless the controller manager has no process, and the kubelet says that it keeps exiting.
+pub fn failing_manager(
+    flexvolume: &Discovered,
+    events: &Events,
+    logs: &mut Logs,
+) -> Option<FailingManager> {
+    // The kubelet says so about every twelve seconds.
+    let is_recent = |time: &Timestamp| Timestamp::now().duration_since(*time).as_secs() < 60;
+    events.iter().find(|(time, event)| *event == Event::ManagerBackingOff && is_recent(time))?;
+    if flexvolume
+        .consumers
+        .iter()
+        .any(|process| process.consumer.role == ConsumerRole::ControllerManager)
+    {
+        return None;
+    }
+    let log = LogSource::of_stopped_manager().and_then(|source| logs.get(source));
+    Some(FailingManager { last_error: log.and_then(|log| log.runs.last()?.last_error.clone()) })
 }
 
 fn unread_log(what: &str, why: &str) -> Check {

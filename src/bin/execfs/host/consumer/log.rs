@@ -20,6 +20,7 @@ use crate::model::{Uid, word};
 use crate::plugin::logs::{self, Event, Parser};
 use crate::sys::child;
 
+const POD_LOGS: &str = "/var/log/pods";
 const MAX_LINES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(1);
@@ -78,11 +79,26 @@ impl LogSource {
             Some(pod) => {
                 let (uid, container) =
                     (label.workload.pod_uid.as_ref()?, label.workload.container_name.as_ref()?);
-                let dir = format!("/var/log/pods/{}_{uid}", pod.to_string().replace('/', "_"));
+                let dir = format!("{POD_LOGS}/{}_{uid}", pod.to_string().replace('/', "_"));
                 Some(Self::File(Path::new(&dir).join(container.as_path())))
             }
             None => file().map(Self::File).or_else(journal),
         }
+    }
+
+    /// Of the controller manager's newest pod, for when it has no process.
+    pub fn of_stopped_manager() -> Option<Self> {
+        let newest = || {
+            let is_manager = |pod: &fs::DirEntry| {
+                pod.file_name()
+                    .to_string_lossy()
+                    .starts_with("kube-system_kube-controller-manager-")
+            };
+            let pods = fs::read_dir(POD_LOGS).ok()?.flatten().filter(is_manager);
+            let logs = pods.map(|pod| pod.path().join("kube-controller-manager"));
+            logs.max_by_key(|dir| fs::metadata(dir).and_then(|own| own.modified()).ok())
+        };
+        in_child(SCAN_TIMEOUT, newest).ok()?.map(Self::File)
     }
 
     /// The error quotes nothing from the log.

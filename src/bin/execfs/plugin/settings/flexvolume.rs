@@ -47,6 +47,8 @@ pub fn settings(program: &str, flags: &GoFlags, files: &dyn ConfigFiles) -> Read
     } else {
         DEFAULT_SOCKET
     };
+    settings.changed =
+        kubelet.as_ref().and_then(|flags| KUBELET_DIRECTORY.last_change(flags, files));
     settings.runtime_endpoint =
         kubelet.and_then(|flags| kubelet::runtime_endpoint(&flags, files, usual));
     Ok(Some(settings).filter(|settings| !settings.directories.is_empty()))

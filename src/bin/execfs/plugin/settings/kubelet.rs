@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::go_flags::GoFlags;
 use super::runtime::Socket;
-use super::{ConfigFiles, Read};
+use super::{Change, ConfigFiles, Read};
 use crate::model::FileKind;
 
 /// Of a `--config-dir`, where a symlink could make a loop.
@@ -36,6 +36,15 @@ impl Setting {
             Some(dir) => value.map(|value| dir.join(value).to_string_lossy().into_owned()),
             None => value,
         })
+    }
+
+    /// Of the files that may have this setting.
+    pub fn last_change(&self, flags: &GoFlags, files: &dyn ConfigFiles) -> Option<Change> {
+        let path = |flag| {
+            flags.last(&[flag]).filter(|_| flags.last(&[self.flag]).is_none()).map(Path::new)
+        };
+        let drop_ins = path("config-dir").and_then(|dir| files.list(dir).ok()).unwrap_or_default();
+        files.last_change(drop_ins.iter().map(|file| file.as_path()).chain(path("config")))
     }
 
     fn in_file(&self, files: &dyn ConfigFiles, path: &Path) -> Read<Option<String>> {

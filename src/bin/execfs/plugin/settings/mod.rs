@@ -76,6 +76,8 @@ pub struct Settings {
     pub is_supervisor: bool,
     /// Of a kubelet: the socket of its container runtime, if that is known.
     pub runtime_endpoint: Option<Socket>,
+    /// Of a kubelet: the last change to its configuration.
+    pub changed: Option<Change>,
     /// Of a container runtime.
     pub runtime: Option<Runtime>,
 }
