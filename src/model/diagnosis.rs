@@ -78,6 +78,7 @@ codes!(
         MisnamedDriver = "misnamed-driver",
         StrayFile = "stray-file",
         WritableDriver = "writable-driver",
+        SetuidIgnored = "setuid-ignored",
         Hung = "hung",
         InitTimeout = "init-timeout",
         InitFailed = "init-failed",

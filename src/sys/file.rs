@@ -123,6 +123,17 @@ pub fn inode_perms_with(fd: impl AsFd, stat: &Stat) -> Result<InodePerms> {
     })
 }
 
+/// What an exec of the file would grant on a mount without `nosuid`, as a message names it.
+pub fn privileges(fd: impl AsFd, stat: &Stat) -> Option<&'static str> {
+    const SETGID: u32 = libc::S_ISGID | libc::S_IXGRP;
+    match stat.mode.bits() {
+        _ if stat.kind != FileKind::Regular => None,
+        mode if mode & libc::S_ISUID != 0 => Some("setuid"),
+        mode if mode & SETGID == SETGID => Some("setgid"),
+        _ => xattr::get(fd, c"security.capability").is_ok().then_some("file capabilities"),
+    }
+}
+
 /// An `O_PATH` descriptor for a path that the operator named. Symlinks are followed.
 pub fn open_path(path: &Path) -> Result<OwnedFd> {
     nix::fcntl::open(path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())

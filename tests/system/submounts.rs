@@ -7,7 +7,8 @@ use rustix::process::Signal;
 use crate::support::*;
 
 suite! {
-    [Root] one_that_was_there_stays_a_mount, one_on_top_stops_an_unmount_and_outlives_the_daemon;
+    [Root] one_that_was_there_stays_a_mount, one_on_top_stops_an_unmount_and_outlives_the_daemon,
+        why_and_check_know_that_no_grant_applies_there;
 }
 
 /// Mounts a tmpfs with a file at `point`, and another inside that.
@@ -57,4 +58,19 @@ fn one_on_top_stops_an_unmount_and_outlives_the_daemon() {
     assert!(mount.end(Signal::TERM).success());
     assert!(!is_mounted("source") && has_its_data("source/earlier"));
     assert!(later.into_iter().all(has_its_data));
+}
+
+fn why_and_check_know_that_no_grant_applies_there() {
+    mount_tmpfs("source/a");
+    put("source/a/open", 0o755, program());
+    put("source/a/closed", 0o550, program());
+    put("policy.toml", 0o644, "allow = 65534");
+    let mount = Mount::in_place(&[]);
+    for (name, cause) in [("a/open", "ok"), ("a/closed", "no-permission")] {
+        let path = mount.path(name);
+        assert_eq!(exec_as(NOBODY, &path).is_ok(), cause == "ok");
+        let why = execfs(&["why", "--json", "--user", "65534", path.to_str().unwrap()]).json();
+        assert_eq!(why["cause"], cause, "{why}");
+    }
+    execfs(&["check", "policy.toml", "source"]).exits(0).says("a: another filesystem is mounted there");
 }

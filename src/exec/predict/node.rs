@@ -6,12 +6,12 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat, readlinkat};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::Mode;
 use nix::sys::statfs::{self, Statfs, fstatfs};
 
@@ -43,6 +43,7 @@ pub struct Mounts<'a> {
     /// The caller's mount table, or nothing.
     pub table: &'a [Mount],
     pub caller: &'a Credentials,
+    pub root: BorrowedFd<'a>,
 }
 
 #[derive(Clone)]
@@ -177,9 +178,15 @@ impl<'a> Mounts<'a> {
         if let NodeOrigin::Source { bind: Some(bind), .. } = directory.origin
             && self.table.iter().any(|mount| mount.parent == bind.id && mount.point == path)
         {
-            return Err(ExecError::InspectionFailed(
-                "another mount covers this part of execfs".into(),
-            ));
+            // The source lacks that filesystem, so the only way to it is through the mount. The
+            // daemon walks with no mount table, and never comes here.
+            if !path.has_root() {
+                let why = "another filesystem is mounted there; give its absolute path";
+                return Err(ExecError::InspectionFailed(why.into()));
+            }
+            let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+            let fd = openat2(self.root, &path, how.resolve(ResolveFlag::RESOLVE_IN_ROOT));
+            return self.node_from_fd(fd.map_err(inspection_failed)?, path).map(Some);
         }
         let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         let fd =

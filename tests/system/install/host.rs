@@ -23,6 +23,7 @@ suite! {
         a_failure_restores_what_was_removed_and_stops_nothing,
         a_unit_that_hides_the_mount_is_caught,
         a_binary_that_others_can_replace_is_refused,
+        what_the_mount_will_not_give_is_named_and_a_mount_on_top_is_kept,
         containers_that_came_first_are_listed;
     [Root] it_needs_root_and_systemd;
 }
@@ -210,4 +211,22 @@ fn it_needs_root_and_systemd() {
         as_user(STRANGER, run).exits(1).says("sudo");
         run().exits(1).says("systemd is not running");
     }
+}
+
+fn what_the_mount_will_not_give_is_named_and_a_mount_on_top_is_kept() {
+    prepare();
+    put("source/a~b/b", 0o4755, program());
+    put("source/a~b/settings", 0o644, "");
+    sh("chmod 700 source/a~b; mkdir source/c~d; mount -t tmpfs tmpfs source/c~d");
+    let run = |verb| finish(Command::new(BINARY).args([verb, "source"]));
+    let first = run("install").exits(0).says("a~b/b runs without its setuid");
+    let first = first.says("c~d: another filesystem is mounted there");
+    assert!(!first.stderr.contains("settings"), "{first:?}");
+    run("install").exits(0).says("access = \"read\"").says("a~b/settings");
+    run("doctor").says("setuid-ignored");
+
+    sh("mkdir source/.state; mount -t tmpfs tmpfs source/.state; touch source/.state/kept");
+    run("uninstall").exits(1).says(".state, and would be unmounted too");
+    sh(&format!("systemctl stop {UNIT}; test -e source/.state/kept"));
+    run("uninstall").exits(0);
 }

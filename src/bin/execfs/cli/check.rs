@@ -9,8 +9,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::output::{self, Style, paint};
-use crate::coverage::Coverage;
-use crate::locate;
+use crate::coverage::{Coverage, open_source};
 use crate::model::{Gid, RawName, Result, Uid};
 use crate::policy::{Access, Grant};
 use crate::policy_file::{Parsed, parse_only};
@@ -93,8 +92,8 @@ fn unmatched_workloads(grants: &[Grant]) -> Vec<String> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut report = CheckReport::new(&args.file)?;
     if let Some(dir) = &args.dir {
-        let source = locate::open_source(dir, &mut report.warnings)?;
-        report.coverage = Some(Coverage::new(&report.grants, source.as_fd(), &mut report.warnings));
+        let source = open_source(dir, &mut report.warnings)?;
+        report.coverage = Some(Coverage::new(&report.grants, dir, source.as_fd(), &mut report.warnings));
     }
     if args.json {
         output::json(&report)?;

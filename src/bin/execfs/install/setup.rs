@@ -1,6 +1,7 @@
 //! `install`: plans and applies the steps that serve a mount now and at every boot.
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -12,16 +13,18 @@ use super::service::{self, record_of};
 use super::step::{self, InstallStep};
 use super::{InstallReport, binary, selinux, unit};
 use crate::config::{Config, Flags};
+use crate::coverage::{self, open_source};
 use crate::daemon::{control, own_files, registry, stop_post};
 use crate::host::mount_users::{self, MountTarget, SEPARATE_MOUNTPOINT};
 use crate::host::origin::Origin;
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, PACKAGED_UNITS, TRANSIENT_UNIT, UNIT};
 use crate::host::systemd::{systemctl, unit_of};
+use crate::host::timeout::SCAN_TIMEOUT;
 use crate::model::{Context, Error, FileKind, RawName, Result, reason, word};
 use crate::plugin::{self, Kind};
 use crate::policy_file;
-use crate::sys::file;
+use crate::sys::{child, file};
 
 struct InstallPlan<'a> {
     root: &'a InstallRoot,
@@ -127,6 +130,23 @@ fn no_takeover(name: &str) -> Option<String> {
     Some(format!("no-takeover: {why}. `execfs doctor` has the remedy"))
 }
 
+/// In a child, because the source may be on a disk that does not answer, or under a stalled mount.
+fn surprises(config: &Config, is_upgrade: bool) -> Vec<String> {
+    let Config { grants, kind, source: dir, .. } = config;
+    let look = || {
+        let source = open_source(dir, &mut Vec::new()).ok()?;
+        Some(coverage::surprises(grants, *kind, dir, source.as_fd(), is_upgrade))
+    };
+    match child::run_with_timeout(SCAN_TIMEOUT, look) {
+        // The directory is still to be made, or a later step says what is wrong with it.
+        Ok(Some(warnings)) => warnings.unwrap_or_default(),
+        _ => vec![format!(
+            "{} could not be examined in time, so run `execfs check` on it",
+            RawName::new(dir)
+        )],
+    }
+}
+
 impl InstallPlan<'_> {
     /// Plans the policy file, and the directories that the mount needs.
     fn mount(&mut self, policy: PlannedPolicy, binary: &Path) -> Result<()> {
@@ -141,6 +161,7 @@ impl InstallPlan<'_> {
             self.directory(&config.source, config.kind)?;
             self.directory(&config.mountpoint, config.kind)?;
             require_no_idmapped_bind(&config)?;
+            self.report.warnings.extend(surprises(&config, stored.is_some()));
         }
         Ok(())
     }

@@ -1,26 +1,35 @@
 //! What a policy does to a real directory: what it covers, and what it leaves closed on the way.
 
+mod source;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use crate::daemon::{registry, submounts};
 use crate::model::acl::Principal;
 use crate::model::{
     Capabilities, Credentials, FileKind, Gid, InodePerms, Perms, RawName, Uid, reason,
 };
+use crate::plugin::Kind;
 use crate::policy::{Grant, Pattern, Policy, verdict};
-use crate::sys::file;
+use crate::sys::{dirents, file};
+pub use source::open_source;
 
 /// Far more than any plugin directory has, in case DIR is something else.
 const MAX_FILES: usize = 100_000;
 const MAX_DEPTH: usize = 64;
 const NO_ID: u32 = u32::MAX;
+/// Of the files that one warning names.
+const MAX_NAMED: usize = 5;
+
+const IS_SUBMOUNT: &str = "another filesystem is mounted there, which execfs does not serve";
 
 #[derive(Default, Serialize)]
 pub struct Coverage {
@@ -77,7 +86,8 @@ pub struct Closed {
 }
 
 impl Coverage {
-    pub fn new(grants: &[Grant], source: BorrowedFd, warnings: &mut Vec<String>) -> Self {
+    /// `source` is the directory at `dir`, as it is on disk.
+    pub fn new(grants: &[Grant], dir: &Path, source: BorrowedFd, warnings: &mut Vec<String>) -> Self {
         let mut names: Vec<_> = grants.iter().map(|grant| grant.name.clone()).collect();
         names.sort();
         let policy = Policy::new(grants.to_vec());
@@ -88,6 +98,7 @@ impl Coverage {
                 .flat_map(|grant| grant.paths.iter().map(move |glob| (grant, glob)))
                 .collect(),
             names: names.into(),
+            submounts: submounts::below(&registry::resolve(dir)).unwrap_or_default(),
             files: 0,
             coverage: Self::default(),
             warnings,
@@ -106,6 +117,66 @@ impl Coverage {
         }
         walk.coverage
     }
+}
+
+/// What an operator may expect of a mount at `dir` and will not get. `source` is that directory as
+/// it is on disk. An earlier release let a grantee read the files behind a closed directory.
+pub fn surprises(
+    grants: &[Grant],
+    kind: Kind,
+    dir: &Path,
+    source: BorrowedFd,
+    is_upgrade: bool,
+) -> Vec<String> {
+    let in_full = |path: &RawName| RawName::new(dir.join(path.as_path()));
+    let Coverage { not_covered, closed, .. } = Coverage::new(grants, dir, source, &mut Vec::new());
+    let submounts = not_covered.iter().filter(|file| file.reason == IS_SUBMOUNT);
+    let mut warnings = Vec::from_iter(
+        submounts.map(|file| format!("no grant applies in {}: {IS_SUBMOUNT}", in_full(&file.path))),
+    );
+    warnings.extend(privileged_plugins(source, kind).iter().map(|plugin| {
+        format!("on the mount, {} runs without its {}", in_full(&plugin.path), plugin.privileges)
+    }));
+
+    let files = closed.iter().filter(|file| is_upgrade && !file.directory);
+    let mut names = files.map(|file| in_full(&file.path).to_string());
+    let named = Vec::from_iter(names.by_ref().take(MAX_NAMED)).join(", ");
+    let more = match names.count() {
+        0 => String::new(),
+        count => format!(" and {count} more, which `execfs check` lists"),
+    };
+    warnings.extend((!named.is_empty()).then(|| {
+        format!(
+            "a grant no longer opens the other files in a closed directory. If a plugin reads one \
+             of these, add a grant with access = \"read\" for it: {named}{more}"
+        )
+    }));
+    warnings
+}
+
+/// A plugin that would gain privileges at its exec, which the `nosuid` mount prevents.
+#[derive(Serialize, Deserialize)]
+pub struct PrivilegedPlugin {
+    pub path: RawName,
+    /// "setuid", "setgid" or "file capabilities".
+    pub privileges: String,
+}
+
+pub fn privileged_plugins(source: BorrowedFd, kind: Kind) -> Vec<PrivilegedPlugin> {
+    let protocol = kind.protocol();
+    let (mut pending, mut found) = (vec![PathBuf::new()], Vec::new());
+    while let Some(path) = pending.pop() {
+        let Ok(fd) = file::open_path_beneath(source, &path) else { continue };
+        let Ok(stat) = file::stat(&fd) else { continue };
+        if stat.kind == FileKind::Directory {
+            let inside = dirents::names(&fd).into_iter().flatten().map(|name| path.join(name));
+            pending.extend(inside.filter(|path| protocol.is_plugin_path(path)).take(MAX_FILES));
+        } else if let Some(privileges) = file::privileges(&fd, &stat) {
+            found.push(PrivilegedPlugin { path: RawName::new(path), privileges: privileges.into() });
+        }
+    }
+    found.sort_by(|one, other| one.path.cmp(&other.path));
+    found
 }
 
 /// Somebody whom a grant names, and who can get as far as the walk has.
@@ -143,6 +214,7 @@ struct CoverageWalk<'a> {
     /// The globs that have matched nothing so far.
     unmatched: Vec<(&'a Grant, &'a Pattern)>,
     names: Rc<[String]>,
+    submounts: Vec<PathBuf>,
     files: usize,
     coverage: Coverage,
     warnings: &'a mut Vec<String>,
@@ -162,6 +234,13 @@ impl CoverageWalk<'_> {
     }
 
     fn examine(&mut self, fd: BorrowedFd, path: &Path, grantees: &[Grantee]) -> io::Result<()> {
+        if self.submounts.iter().any(|point| point == path) {
+            if self.policy.passes_through(path) || self.policy.matches_path(path) {
+                let path = RawName::new(path);
+                self.coverage.not_covered.push(NotCovered { path, reason: IS_SUBMOUNT });
+            }
+            return Ok(());
+        }
         let disk = file::inode_perms(fd)?;
         let covering: Vec<_> = self.policy.covering(path, &disk).collect();
         self.note_grants(path, &disk, &covering);
