@@ -33,6 +33,7 @@
 //! [`Quota`]: crate::model::Quota
 
 mod handover;
+mod refusals;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -54,9 +55,11 @@ use crate::audit::call::{
     monotonic_time,
 };
 use crate::audit::dedup::{Deduplicator, Expected};
+use crate::audit::denied::DeniedLines;
 use crate::audit::inspect::{self, Finding, Inspector, Unknown};
 use crate::audit::pool::Pool;
 use crate::audit::process::{CallProcess, Processes};
+use crate::audit::refusal;
 use crate::audit::request::{ExecRequest, Reply, Request};
 use crate::exec::{SourceView, predict};
 use crate::log::record::{Event, Exec, ExecId, Exit};
@@ -82,6 +85,7 @@ pub struct Pipeline {
     pub processes: Processes,
     inspector: Inspector,
     deduplicator: Deduplicator,
+    denied: Arc<DeniedLines>,
     pool: Arc<Pool>,
     /// Every call that is not `Logged`. No call may be locked by a thread that holds this lock.
     calls: Mutex<BTreeMap<CallNumber, SharedCall>>,
@@ -105,6 +109,7 @@ impl Pipeline {
             processes: Processes::new()?,
             inspector: Inspector { mount, protocol: kind.protocol(), reads_memory },
             deduplicator: Deduplicator::new(Arc::clone(&log)),
+            denied: DeniedLines::new(Arc::clone(&log)),
             log,
             pool: Pool::new(DEADLINE),
             calls: Mutex::default(),
@@ -127,7 +132,8 @@ impl Pipeline {
     // Noticed.
 
     /// Takes a request about `path` that may be part of an exec. Calls `reply` at once if it is
-    /// not, and otherwise on another thread.
+    /// not, and otherwise on another thread. A request that may show another kind of refusal goes the
+    /// same way as far as [`Self::read_caller`], and then to [`refusals`].
     pub fn notice(
         self: &Arc<Self>,
         caller: CallerProc,
@@ -137,7 +143,7 @@ impl Pipeline {
     ) {
         let request = Request::new(caller, path, kind);
         let resent = self.logged_requests.lock().remove(&request.caller.who.request);
-        if resent.is_some() || !request.may_be_exec() {
+        if resent.is_some() || !(request.may_be_exec() || refusal::may_follow(&request)) {
             _ = reply();
             return self.log.remove_note(resent.flatten());
         }
@@ -195,7 +201,10 @@ impl Pipeline {
             Syscall::Other if request.kind.is_open() => {
                 return Err(io::Error::other("its system call is not one that execfs knows"));
             }
-            _ => return Ok(None),
+            _ => {
+                self.look_for_refusal(request, || call.lock().waiting_request().is_some());
+                return Ok(None);
+            }
         };
         let args = self.inspector.read_args(request, execve)?;
         if request.is_passed_check()
@@ -493,8 +502,17 @@ impl Pipeline {
         let Inspector { mount, protocol, .. } = &self.inspector;
         let (mount, context, attempt) = (&**mount, context.as_deref(), &attempt);
         let explanation = BadEnd { mount, protocol, context, attempt, status, duration }.explain();
-        if let State::Ended { exit, is_explained, .. } = &mut shared.lock().state {
+        let call = &mut *shared.lock();
+        if let State::Ended { exit, is_explained, .. } = &mut call.state {
             (exit.explanation, *is_explained) = (explanation, true);
+            let verb = exit.verb.as_deref().zip(exit.status);
+            let has_failed = !verb.is_some_and(|(verb, status)| protocol.declines(verb, status));
+            if let Some(refused) =
+                call.refused_read.take_if(|_| has_failed && exit.explanation.is_none())
+            {
+                (exit.explanation, exit.refused_path) =
+                    (Some(refused.explanation), refused.grantable);
+            }
         }
     }
 
@@ -562,8 +580,16 @@ impl Pipeline {
     fn add(&self, attempt: Attempt, state: State) -> SharedCall {
         let number = CallNumber(self.next_number.fetch_add(1, Ordering::Relaxed));
         let deadline = Instant::now() + DEADLINE;
-        let call =
-            Call { number, attempt, state, deadline, note: None, process: None, context: None };
+        let call = Call {
+            number,
+            attempt,
+            state,
+            deadline,
+            note: None,
+            process: None,
+            context: None,
+            refused_read: None,
+        };
         let call = Arc::new(Mutex::new(call));
         self.calls.lock().insert(number, Arc::clone(&call));
         call
@@ -613,5 +639,6 @@ fn exit_line(id: &ExecId, attempt: &Attempt, status: ExitStatus, duration: Durat
         signal: status.signal().map(name),
         duration_ms: duration.as_micros() as f64 / 1000.0,
         explanation: None,
+        refused_path: None,
     }
 }

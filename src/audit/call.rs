@@ -12,7 +12,7 @@ use super::process::CallProcess;
 use super::request::{Reply, Request};
 use crate::log::record::{ExecId, Exit};
 use crate::log::write::NoteId;
-use crate::model::{Caller, Diagnosis, Outcome, Owner, Pid, RawName, Uid, Workload};
+use crate::model::{Caller, Diagnosis, Explanation, Outcome, Owner, Pid, RawName, Uid, Workload};
 use crate::plugin;
 use crate::sys::pidfd::ProcessId;
 
@@ -32,6 +32,15 @@ pub struct Call {
     pub process: Option<CallProcess>,
     /// `None` also for a call that an earlier daemon saw start.
     pub context: Option<Arc<CallContext>>,
+    /// The last file on the mount that the plugin, or a child of it, could not read.
+    pub refused_read: Option<Box<RefusedRead>>,
+}
+
+/// What the `exit` line says if the plugin fails for no other known cause.
+pub struct RefusedRead {
+    pub explanation: Explanation,
+    /// The file, if a `read` grant would open it.
+    pub grantable: Option<RawName>,
 }
 
 /// A call only ever moves down this list. One that fails skips to the end.

@@ -3,9 +3,11 @@
 pub mod bad_end;
 pub mod call;
 pub mod dedup;
+pub mod denied;
 pub mod inspect;
 pub mod pool;
 pub mod process;
+pub mod refusal;
 pub mod request;
 mod target;
 

@@ -6,6 +6,6 @@ pub mod error;
 pub mod format;
 pub mod label;
 pub mod predict;
-mod wording;
+pub mod wording;
 
 pub use context::{ExecContext, SourceView};

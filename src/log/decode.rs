@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de};
 
 use super::record::{
-    Change, ChangeKind, Event, Exec, ExecId, Exit, FileFacts, NO_ID, Record, Start, StopReason,
+    Change, ChangeKind, Denied, Event, Exec, ExecId, Exit, FileFacts, NO_ID, Operation, Record,
+    Start, StopReason,
 };
 use crate::model::{
     Caller, Cause, Diagnosis, ErrnoName, Explanation, Gid, Outcome, Pid, RawName, Uid, Workload,
@@ -18,6 +19,7 @@ use crate::model::{
 enum EventName {
     Exec,
     Exit,
+    Denied,
     Change,
     Lost,
     Start,
@@ -59,6 +61,8 @@ struct Fields {
     status: Option<i32>,
     signal: Option<String>,
     duration_ms: Option<f64>,
+    refused_path: Option<RawName>,
+    operation: Option<Operation>,
     change: Option<ChangeKind>,
     mode: Option<String>,
     owner: Option<Uid>,
@@ -151,6 +155,16 @@ impl Fields {
                     detail: self.detail.unwrap_or_default(),
                     remedy: self.remedy.unwrap_or_default(),
                 }),
+                refused_path: self.refused_path,
+            }),
+            EventName::Denied => Event::Denied(Denied {
+                path: self.path.unwrap_or_default(),
+                operation: self.operation.unwrap_or(Operation::Unknown),
+                errno: self.errno.unwrap_or(ErrnoName::Eacces),
+                count: self.count.unwrap_or(1),
+                caller,
+                detail: self.detail.unwrap_or_default(),
+                remedy: self.remedy.unwrap_or_default(),
             }),
             EventName::Change => Event::Change(Change {
                 path: self.path.unwrap_or_default(),

@@ -96,9 +96,7 @@ impl<'a> Failure<'a> {
             Self::Signal(_) => {
                 "Check that the file is whole and built for this host, or report the crash."
             }
-            Self::ExitStatus(_) => {
-                "Run `execfs trace` to see the plugin's reply; permissions are not the cause."
-            }
+            Self::ExitStatus(_) => "Run `execfs trace` to see the plugin's reply.",
         })
     }
 }

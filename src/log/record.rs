@@ -2,10 +2,12 @@
 //!
 //! A new field also goes into `decode.rs`.
 
+use std::fmt;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Caller, Diagnosis, Explanation, Gid, Pid, RawName, Uid, Workload};
+use crate::model::{Caller, Diagnosis, ErrnoName, Explanation, Gid, Pid, RawName, Uid, Workload};
 
 pub const VERSION: u32 = 1;
 /// Stands for a uid or gid that a line lacks. To the kernel, too, it means "no id".
@@ -39,6 +41,7 @@ impl Record {
         match &self.event {
             Event::Exec(Exec { path, .. })
             | Event::Exit(Exit { path, .. })
+            | Event::Denied(Denied { path, .. })
             | Event::Change(Change { path, .. }) => Some(path),
             _ => None,
         }
@@ -47,6 +50,7 @@ impl Record {
     pub fn caller(&self) -> Option<&Caller> {
         match &self.event {
             Event::Exec(exec) => Some(&exec.caller),
+            Event::Denied(denied) => Some(&denied.caller),
             Event::Change(change) => change.caller.as_ref(),
             _ => None,
         }
@@ -98,6 +102,7 @@ pub fn printable(text: &str) -> String {
 pub enum Event {
     Exec(Exec),
     Exit(Exit),
+    Denied(Denied),
     Change(Change),
     Lost {
         count: u64,
@@ -143,6 +148,42 @@ pub struct Exit {
     pub duration_ms: f64,
     #[serde(flatten)]
     pub explanation: Option<Explanation>,
+    /// With the cause `refused-read`: the file, if a `read` grant would open it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused_path: Option<RawName>,
+}
+
+/// A refused read, listing or change. A refused exec has an `exec` line instead.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Denied {
+    pub path: RawName,
+    pub operation: Operation,
+    pub errno: ErrnoName,
+    /// How many refusals this line stands for, at least.
+    pub count: u64,
+    #[serde(flatten)]
+    pub caller: Caller,
+    pub detail: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Read,
+    List,
+    Create,
+    Write,
+    Rename,
+    Delete,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -22,8 +22,15 @@ pub fn shorten(event: &mut Event) {
         }
         Event::Exit(exit) => {
             name(&mut exit.path, MAX_PATH_BYTES);
+            // A part of it would name another file.
+            exit.refused_path.take_if(|path| path.as_bytes().len() > MAX_EXE_BYTES);
             let sentences = exit.explanation.iter_mut().map(|it| [&mut it.detail, &mut it.remedy]);
             sentences.flatten().for_each(sentence);
+        }
+        Event::Denied(denied) => {
+            name(&mut denied.path, MAX_PATH_BYTES);
+            caller(&mut denied.caller);
+            [&mut denied.detail, &mut denied.remedy].into_iter().for_each(sentence);
         }
         Event::Change(change) => {
             name(&mut change.path, MAX_PATH_BYTES);

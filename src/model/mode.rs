@@ -13,6 +13,7 @@ impl Perms {
     pub const WRITE: Self = Self(2);
     pub const EXECUTE: Self = Self(1);
     pub const READ_EXECUTE: Self = Self(5);
+    pub const ALL: Self = Self(7);
 
     /// From the low three bits.
     pub const fn from_bits(bits: u32) -> Self {
@@ -22,7 +23,7 @@ impl Perms {
     /// What open(2) needs with these flags.
     pub fn to_open(flags: i32) -> Self {
         match flags & libc::O_ACCMODE {
-            libc::O_RDONLY => Self::READ,
+            libc::O_RDONLY if flags & libc::O_TRUNC == 0 => Self::READ,
             libc::O_WRONLY => Self::WRITE,
             _ => Self::READ | Self::WRITE,
         }

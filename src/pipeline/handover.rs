@@ -38,6 +38,7 @@ impl Pipeline {
         wait_until(STOP_DEADLINE, || !self.advance_all());
         *self.last_deadline.lock() = Some(Instant::now());
         self.advance_all();
+        self.denied.flush();
     }
 
     /// After [`Self::drain`]: stops following the plugins that still run, and returns their pidfds.

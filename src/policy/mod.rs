@@ -20,7 +20,7 @@ pub use pattern::{Pattern, PatternError};
 pub use view::{KnownViewer, Location, OtherWorkload, Sharing, View, Viewer};
 pub use workloads::{NamePattern, Workloads};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
     Execute,

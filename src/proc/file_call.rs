@@ -1,12 +1,14 @@
 //! Which system call on a file a thread is waiting in.
 //!
 //! A FUSE request does not say why the kernel sends it. A GETATTR may be for stat(2) or for a
-//! permission check, and the two can need different answers. This reads only the thread's
-//! registers, which it cannot change while it waits, and none of its memory.
+//! permission check, and the two can need different answers. This comes from the thread's
+//! registers, which it cannot change while it waits.
 
+use std::io;
 use std::time::{Duration, Instant};
 
-use super::CallerProc;
+use super::{CallerProc, Process, syscall};
+use crate::model::RawName;
 
 /// The number of execve(2) for a 32-bit program, on x86 and on Arm.
 const COMPAT_EXECVE: libc::c_long = 11;
@@ -16,33 +18,63 @@ pub enum FileCall {
     /// stat(2) and its relatives that take a path.
     Stat,
     Fstat,
-    /// Another call that only asks about a file, such as access(2) or getxattr(2).
-    Query,
-    Exec,
     /// With the flags of open(2).
-    Open(i32),
-    ChangeDirectory,
+    Open(PathArgument, i32),
     Chmod,
-    /// Any other change to a file's attributes or its size.
-    SetAttributes,
-    /// A new directory, link or special file.
-    Create,
-    Rename,
-    Delete,
+    /// A new directory, symlink or special file.
+    Create(PathArgument),
+    /// From, to, and the flags of renameat2(2).
+    Rename(PathArgument, PathArgument, u32),
+    Delete(PathArgument),
+    /// Another call that leaves its caller no descriptor, such as execve(2), access(2) or chown(2).
+    Other,
+    /// The thread has not gone to sleep yet.
+    Running,
     /// Any other call, one through io_uring, most calls of a 32-bit program, or a thread that
     /// cannot be read.
     Unknown,
+}
+
+/// Where a path is in the caller's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathArgument {
+    /// What a relative path starts from, if not the working directory.
+    pub dir_fd: Option<i32>,
+    address: u64,
+}
+
+impl PathArgument {
+    fn new(address: u64) -> Self {
+        Self { dir_fd: None, address }
+    }
+
+    fn at(dir_fd: u64, address: u64) -> Self {
+        Self { dir_fd: Some(dir_fd as i32).filter(|&fd| fd != libc::AT_FDCWD), address }
+    }
+
+    /// This can block for ever, and the caller may have changed the path since the kernel read it.
+    pub fn read(self, thread: &Process) -> io::Result<RawName> {
+        let path =
+            syscall::read_string(&thread.file("mem")?, self.address, libc::PATH_MAX as usize);
+        Ok(RawName::from_bytes(&path?))
+    }
 }
 
 impl FileCall {
     /// A thread that has just sent a request may not be asleep yet. It gets `patience` for that.
     pub fn of(caller: &CallerProc, patience: Duration) -> Self {
         let deadline = Instant::now() + patience;
-        while let Ok(line) = caller.thread().and_then(|thread| thread.read_record("syscall")) {
-            if !line.starts_with(b"running") || Instant::now() >= deadline {
-                return Self::parse(&line).unwrap_or(Self::Unknown);
+        for tries in 0.. {
+            match caller.thread().and_then(|thread| thread.read_record("syscall")) {
+                Ok(line) if !line.starts_with(b"running") => {
+                    return Self::parse(&line).unwrap_or(Self::Unknown);
+                }
+                // Most often this worker has taken its processor.
+                Ok(_) if tries < 4 => std::thread::yield_now(),
+                Ok(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(50)),
+                Ok(_) => return Self::Running,
+                Err(_) => break,
             }
-            std::thread::sleep(Duration::from_micros(20));
         }
         Self::Unknown
     }
@@ -51,25 +83,34 @@ impl FileCall {
         let mut words = str::from_utf8(line).ok()?.split_ascii_whitespace();
         let number = words.next()?.parse().ok()?;
         let registers = words.map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        let [_, second, third, _, _, _, stack, _] = registers.collect::<Option<Vec<_>>>()?[..]
-        else {
-            return None;
-        };
+        let [arguments @ .., _, stack, _]: [u64; 8] =
+            registers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
         if stack <= u32::MAX.into() {
-            return (number == COMPAT_EXECVE).then_some(Self::Exec);
+            return (number == COMPAT_EXECVE).then_some(Self::Other);
         }
-        Self::common_call(number, third).or_else(|| Self::older_call(number, second))
+        Self::common_call(number, arguments).or_else(|| Self::older_call(number, arguments))
     }
 
-    fn common_call(number: libc::c_long, third: u64) -> Option<Self> {
+    fn common_call(number: libc::c_long, arguments: [u64; 5]) -> Option<Self> {
         use libc::*;
         /// libc has this number for only some targets.
         const FCHMODAT2: c_long = 452;
+        let [first, second, third, fourth, fifth] = arguments;
+        let path = PathArgument::at(first, second);
         #[expect(non_upper_case_globals, reason = "libc's names")]
         Some(match number {
             SYS_newfstatat | SYS_statx => Self::Stat,
             SYS_fstat => Self::Fstat,
-            SYS_faccessat
+            SYS_openat => Self::Open(path, third as i32),
+            SYS_truncate => Self::Open(PathArgument::new(first), O_WRONLY),
+            SYS_fchmod | SYS_fchmodat | FCHMODAT2 => Self::Chmod,
+            SYS_mkdirat | SYS_mknodat => Self::Create(path),
+            SYS_symlinkat => Self::Create(PathArgument::at(second, third)),
+            SYS_renameat2 => Self::Rename(path, PathArgument::at(third, fourth), fifth as u32),
+            SYS_unlinkat => Self::Delete(path),
+            SYS_execve
+            | SYS_execveat
+            | SYS_faccessat
             | SYS_faccessat2
             | SYS_readlinkat
             | SYS_statfs
@@ -77,51 +118,59 @@ impl FileCall {
             | SYS_lgetxattr
             | SYS_listxattr
             | SYS_llistxattr
+            | SYS_setxattr
+            | SYS_lsetxattr
+            | SYS_removexattr
+            | SYS_lremovexattr
+            | SYS_chdir
+            | SYS_fchdir
+            | SYS_fchown
+            | SYS_fchownat
+            | SYS_utimensat
+            | SYS_linkat
             | SYS_inotify_add_watch
-            | SYS_connect => Self::Query,
-            SYS_execve | SYS_execveat => Self::Exec,
-            SYS_openat => Self::Open(third as i32),
-            SYS_chdir | SYS_fchdir => Self::ChangeDirectory,
-            SYS_fchmod | SYS_fchmodat | FCHMODAT2 => Self::Chmod,
-            SYS_fchown | SYS_fchownat | SYS_truncate | SYS_utimensat | SYS_setxattr
-            | SYS_lsetxattr | SYS_removexattr | SYS_lremovexattr => Self::SetAttributes,
-            SYS_mkdirat | SYS_mknodat | SYS_symlinkat | SYS_linkat => Self::Create,
-            SYS_renameat2 => Self::Rename,
-            SYS_unlinkat => Self::Delete,
+            | SYS_connect => Self::Other,
             _ => return None,
         })
     }
 
     #[cfg(target_arch = "x86_64")]
-    fn older_call(number: libc::c_long, second: u64) -> Option<Self> {
+    fn older_call(number: libc::c_long, arguments: [u64; 5]) -> Option<Self> {
         use libc::*;
+        let [first, second, third, fourth, _] = arguments;
+        let path = PathArgument::new(first);
         #[expect(non_upper_case_globals, reason = "libc's names")]
         Some(match number {
             SYS_stat | SYS_lstat => Self::Stat,
-            // Through `int 0x80` the same number is mount(2), which has a pointer here.
-            SYS_access if second as u32 <= 7 => Self::Query,
-            SYS_readlink => Self::Query,
-            SYS_open => Self::Open(second as i32),
-            SYS_creat => Self::Open(O_CREAT | O_WRONLY | O_TRUNC),
+            SYS_open => Self::Open(path, second as i32),
+            SYS_creat => Self::Open(path, O_CREAT | O_WRONLY | O_TRUNC),
             SYS_chmod => Self::Chmod,
-            SYS_chown | SYS_lchown => Self::SetAttributes,
-            SYS_mkdir | SYS_mknod | SYS_symlink | SYS_link => Self::Create,
-            SYS_rename | SYS_renameat => Self::Rename,
-            SYS_unlink | SYS_rmdir => Self::Delete,
+            SYS_mkdir | SYS_mknod => Self::Create(path),
+            SYS_symlink => Self::Create(PathArgument::new(second)),
+            SYS_rename => Self::Rename(path, PathArgument::new(second), 0),
+            SYS_renameat => {
+                Self::Rename(PathArgument::at(first, second), PathArgument::at(third, fourth), 0)
+            }
+            SYS_unlink | SYS_rmdir => Self::Delete(path),
+            // Through `int 0x80` the same number is mount(2), which has a pointer here.
+            SYS_access if second as u32 <= 7 => Self::Other,
+            SYS_readlink | SYS_chown | SYS_lchown | SYS_link => Self::Other,
             _ => return None,
         })
     }
 
-    /// arm64 has only one older call.
+    /// arm64 has only renameat(2).
     #[cfg(not(target_arch = "x86_64"))]
-    fn older_call(number: libc::c_long, _: u64) -> Option<Self> {
+    fn older_call(number: libc::c_long, arguments: [u64; 5]) -> Option<Self> {
         const RENAMEAT: libc::c_long = 38;
-        (number == RENAMEAT).then_some(Self::Rename)
+        let [first, second, third, fourth, _] = arguments;
+        let (from, to) = (PathArgument::at(first, second), PathArgument::at(third, fourth));
+        (number == RENAMEAT).then_some(Self::Rename(from, to, 0))
     }
 
     /// Whether the call may hand the attributes in a GETATTR reply to its caller.
     pub fn may_return_attributes(self) -> bool {
-        matches!(self, Self::Stat | Self::Fstat | Self::Unknown)
+        matches!(self, Self::Stat | Self::Fstat | Self::Running | Self::Unknown)
     }
 
     /// Whether a call that looks a name up may leave its caller with a descriptor or a mount for
@@ -129,8 +178,8 @@ impl FileCall {
     /// `int 0x80` its number is open(2).
     pub fn may_keep_file_unchecked(self) -> bool {
         match self {
-            Self::Open(flags) => flags & libc::O_PATH != 0,
-            call => matches!(call, Self::Fstat | Self::Unknown),
+            Self::Open(_, flags) => flags & libc::O_PATH != 0,
+            call => matches!(call, Self::Fstat | Self::Running | Self::Unknown),
         }
     }
 }

@@ -12,5 +12,5 @@ pub mod syscall;
 pub mod workload;
 
 pub use caller::CallerProc;
-pub use file_call::FileCall;
+pub use file_call::{FileCall, PathArgument};
 pub use process::Process;

@@ -106,6 +106,10 @@ impl Process {
         Ok(identity)
     }
 
+    pub fn parent(&self) -> Option<Pid> {
+        status_words(&self.read_record("status").ok()?, "PPid:")?.next()?.parse().ok()
+    }
+
     /// `kind` is a name in `/proc/PID/ns`. On a kernel without that kind, both links are missing.
     pub fn shares_our_namespace(&self, kind: &str) -> bool {
         let ours = std::fs::read_link(format!("/proc/self/ns/{kind}")).ok().map(RawName::new);

@@ -212,7 +212,7 @@ fn bytes_from(memory: &File, mut start: u64, limit: u64) -> impl Iterator<Item =
 }
 
 /// Fails unless the string ends within `limit` bytes.
-fn read_string(memory: &File, start: u64, limit: usize) -> io::Result<Vec<u8>> {
+pub(super) fn read_string(memory: &File, start: u64, limit: usize) -> io::Result<Vec<u8>> {
     let mut string = Vec::new();
     for byte in bytes_from(memory, start, limit as u64) {
         if byte == 0 {

@@ -1,6 +1,7 @@
 //! The real kube-controller-manager, as uid 65534, and a driver that only root may run.
 
 use std::fs;
+use std::os::unix::fs::DirBuilderExt;
 
 use serde_json::Value;
 
@@ -9,7 +10,8 @@ use crate::support::*;
 
 suite! {
     [Root, Kubernetes] the_attach_needs_execfs, a_driver_installed_through_the_mount_is_found,
-        a_driver_installed_in_the_source_is_found, a_reload_cures_a_refusal, the_incident_reads_right;
+        a_driver_installed_in_the_source_is_found, a_reload_cures_a_refusal, the_incident_reads_right,
+        a_driver_in_a_closed_directory_is_run_and_a_new_one_is_found;
 }
 
 fn install(side: &str, path: &str, mode: u32, contents: &str) {
@@ -79,6 +81,21 @@ fn a_driver_installed_through_the_mount_is_found() {
 
 fn a_driver_installed_in_the_source_is_found() {
     find_a_late_driver("source");
+}
+
+fn a_driver_in_a_closed_directory_is_run_and_a_new_one_is_found() {
+    install("source", DRIVER, 0o700, "#!/bin/sh\necho '{\"status\": \"Success\"}'\n");
+    sh("chmod -R 0700 source");
+    let mount = Mount::beside(&[]);
+    let plane = ControlPlane::start("mnt");
+    plane.request_volume();
+    plane.poke_until("the first driver's init", || has_logged(&mount, DRIVER, "ok"));
+
+    let directory = scratch("source").join(DISK).with_file_name("");
+    fs::DirBuilder::new().mode(0o700).create(directory).unwrap();
+    install("source", DISK, 0o700, DISK_SCRIPT);
+    plane.wait_until_attached();
+    assert!(plane.is_running() && has_logged(&mount, DISK, "ok"));
 }
 
 fn a_reload_cures_a_refusal() {

@@ -39,6 +39,7 @@ mod policy_file;
 mod probe;
 mod random;
 mod read_only;
+mod refusals;
 mod reinstalls;
 mod released;
 mod stalls;
@@ -78,6 +79,7 @@ modules! {
     probe,
     random,
     read_only,
+    refusals,
     reinstalls,
     released,
     stalls,

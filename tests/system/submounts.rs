@@ -72,5 +72,7 @@ fn why_and_check_know_that_no_grant_applies_there() {
         let why = execfs(&["why", "--json", "--user", "65534", path.to_str().unwrap()]).json();
         assert_eq!(why["cause"], cause, "{why}");
     }
-    execfs(&["check", "policy.toml", "source"]).exits(0).says("a: another filesystem is mounted there");
+    execfs(&["check", "policy.toml", "source"])
+        .exits(0)
+        .says("a: another filesystem is mounted there");
 }

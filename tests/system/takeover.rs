@@ -179,15 +179,20 @@ fn a_change_that_was_made_is_not_repeated() {
         // By their directory or file, so that the daemon's own files are not held up.
         let paths = ["/", "/file"].map(|path| format!("-P{path}"));
         let mut options =
-            vec![format!("--trace={call}"), format!("--inject={call}:delay_exit=200000000")];
+            vec![format!("--trace={call}"), format!("--inject={call}:delay_exit=70000000")];
         options.extend(paths.into_iter().filter(|_| ["pwrite64", "openat"].contains(&call)));
         let mut tracer =
             trace_with(supervisor.pid(), &Vec::from_iter(options.iter().map(String::as_str)));
+        // Its copy of the descriptors must not hold a pipe of `is_made` open.
+        let (tell_ready, ready) = std::sync::mpsc::channel();
         let caller = std::thread::spawn(move || {
             keep_descriptors_private();
+            tell_ready.send(()).unwrap();
             change()
         });
-        wait_until(call, is_made);
+        ready.recv().unwrap();
+        wait_until(call, || is_made() || caller.is_finished());
+        assert!(!caller.is_finished(), "{call} was not held up: {:?}", caller.join());
         sh(&format!("kill -STOP {0}; kill -KILL {0}", supervisor.pid()));
         tracer.kill().unwrap();
         tracer.wait().unwrap();

@@ -77,7 +77,7 @@ fn racing_callers_get_no_wrong_answer() {
     let cgroups = Cgroups::new();
     prepare_race();
     let mut daemon = Supervisor::start(&["--config", "policy.toml"]);
-    let mut callers = start_race(&cgroups, TRIES);
+    let mut callers = start_race(&cgroups, rounds(TRIES));
     let mut round = 0;
     while callers.iter_mut().any(|caller| caller.try_wait().unwrap().is_none()) {
         // Somebody else gains and loses a grant, and the daemon is replaced.

@@ -77,6 +77,11 @@ pub fn predict_opened(
     walker.finish(end.map(drop))
 }
 
+/// Where the caller's walk of `path` ends.
+pub fn resolve(context: &ExecContext, path: &Path) -> Result<FailedPath> {
+    Walker::without_steps(context, None).find(path)
+}
+
 /// The result of an execve of `path`.
 pub fn predict(context: &ExecContext, path: &Path) -> Prediction {
     predict_with_mounts(context, &[], path)

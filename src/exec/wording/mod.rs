@@ -3,6 +3,7 @@
 //! Identical repeats are folded, so nothing here may differ from one attempt to the next.
 
 mod absence;
+pub mod denied;
 mod format;
 mod refusal;
 mod subject;
@@ -11,7 +12,7 @@ use super::error::{ExecError, FailedPath, FileRole, LocatedError, Place, Refusal
 use crate::model::{Cause, Diagnosis, FileKind, Outcome};
 use absence::absence;
 use format::format_error;
-use refusal::{denied, filesystem_refusal, refused, wrong_workload};
+use refusal::{filesystem_refusal, refused, security_denial, wrong_workload};
 
 const CONVERT: &str = "Convert the script to Unix line endings, as dos2unix does";
 
@@ -105,8 +106,7 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
     match problem {
         ExecError::MissingFile => (
             format!("{name} does not exist, though its directory does"),
-            "Install the file, or find out why its installer has not; permissions are not the cause"
-                .into(),
+            "Install the file, or find out why its installer has not".into(),
         ),
         ExecError::MissingDirectory => (
             format!("The directory {name} does not exist"),
@@ -114,7 +114,7 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
         ),
         ExecError::Missing { why, .. } => absence(subject, why),
         ExecError::FilesystemRefuses { by, .. } => filesystem_refusal(&name, *by),
-        ExecError::Denied { denial, .. } => denied(subject, denial),
+        ExecError::Denied { denial, .. } => security_denial(subject, denial),
         ExecError::SecurityUnknown(why) => (
             format!("Nothing else stops {name}, but a security module may: {why}"),
             "Run `execfs why` as root with the caller's --pid, or watch a call with `execfs trace`"
@@ -161,7 +161,8 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
         ),
         ExecError::Busy => (
             format!("{name} is open for writing"),
-            "Wait for the writer, and have installers write to a dot-name and then rename it".into(),
+            "Wait for the writer, and have installers write to a dot-name and then rename it"
+                .into(),
         ),
         ExecError::DeadMount => (
             format!("{name} is on a dead mount, whose daemon has gone"),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::exec::error::{Denial, FailedPath, FilesystemRefusal, Place, Refusal};
-use crate::model::{FileKind, RawName};
+use crate::model::{FileKind, InodePerms, RawName};
 use crate::policy::OtherWorkload;
 
 pub(super) fn refused(
@@ -13,18 +13,8 @@ pub(super) fn refused(
     so: &str,
 ) -> (String, String) {
     let Refusal { caller, disk, wanted, is_behind_closed_directory } = refusal;
-    let behind = match is_behind_closed_directory {
-        true => ", which lies behind a directory that is closed to that user",
-        false => "",
-    };
-    let detail = format!(
-        "Uid {caller} may not {verb} {} (mode {}{}, owner {}:{}){behind}{so}",
-        subject.name(),
-        disk.mode,
-        if disk.acl.is_some() { " with an ACL" } else { "" },
-        disk.owner,
-        disk.group,
-    );
+    let inode = describe(disk, *is_behind_closed_directory);
+    let detail = format!("Uid {caller} may not {verb} {} {inode}{so}", subject.name());
     let remedy = match subject.place {
         _ if disk.owner == *caller && !is_behind_closed_directory => {
             format!("Run {}; no grant applies to an owner", subject.command("chmod u+rx"))
@@ -51,6 +41,17 @@ pub(super) fn refused(
         ),
     };
     (detail, remedy)
+}
+
+/// `(mode 0550, owner 0:0)`.
+pub(super) fn describe(disk: &InodePerms, is_behind_closed_directory: bool) -> String {
+    let InodePerms { mode, owner, group, .. } = disk;
+    let acl = if disk.acl.is_some() { " with an ACL" } else { "" };
+    let behind = match is_behind_closed_directory {
+        true => ", which lies behind a directory that is closed to that user",
+        false => "",
+    };
+    format!("(mode {mode}{acl}, owner {owner}:{group}){behind}")
 }
 
 pub(super) fn wrong_workload(name: &str, other: &OtherWorkload) -> (String, String) {
@@ -101,7 +102,7 @@ pub(super) fn filesystem_refusal(name: &str, by: FilesystemRefusal) -> (String, 
     (format!("{name} {detail}"), format!("{remedy}, or move the file to a local filesystem"))
 }
 
-pub(super) fn denied(subject: &FailedPath, denial: &Denial) -> (String, String) {
+pub(super) fn security_denial(subject: &FailedPath, denial: &Denial) -> (String, String) {
     let name = subject.name();
     match denial {
         Denial::Selinux { source, target, permission } => (
@@ -135,7 +136,7 @@ fn add_to_grant(key: &str, name: &RawName) -> String {
 }
 
 /// A TOML string with the glob that matches `path` alone, unless it cannot be shown as it is.
-fn glob_for(path: &Path) -> Option<String> {
+pub(super) fn glob_for(path: &Path) -> Option<String> {
     let path = path.to_str().filter(|path| !path.contains(RawName::is_terminal_unsafe))?;
     let glob = glob::Pattern::escape(path).replace('\\', r"\\").replace('"', "\\\"");
     let is_plain = path.split('/').all(|name| !matches!(name, "" | "." | ".."));

@@ -20,7 +20,9 @@ use crate::fs::handles::HandleId;
 use crate::fs::helper::NameEvent;
 use crate::fs::nodes::{Name, NodeId};
 use crate::fs::ops::{NewAttributes, NewEntry};
-use crate::model::Requester;
+use crate::log::record::Operation;
+use crate::model::Perms;
+use crate::proc::CallerProc;
 
 /// Set in the flags of the OPEN that an execve makes.
 const FMODE_EXEC: i32 = 0x20;
@@ -37,11 +39,37 @@ impl Adapter {
         call
     }
 
-    fn remove(&self, who: Requester, name: &Name, what: UnlinkatFlags) -> nix::Result<()> {
-        match NameEvent::raised_by(who) {
+    fn remove(&self, call: &FuseCall, name: &Name, what: UnlinkatFlags) -> nix::Result<()> {
+        match NameEvent::raised_by(call.who) {
             Some(_) => self.fs.require_absent(name),
-            None => self.fs.remove(who, name, what),
+            None => self.logged(
+                call,
+                Operation::Delete,
+                Some(name),
+                self.fs.remove(call.who, name, what),
+            ),
         }
+    }
+
+    fn make(&self, call: &FuseCall, name: &Name, new: NewEntry, reply: ReplyEntry) {
+        let made = self.fs.make(call.who, name, new);
+        call.reply(reply, self.logged(call, Operation::Create, Some(name), made));
+    }
+
+    /// Gives a refusal of the call's node, or of `name`, its `denied` line. The caller must still be
+    /// waiting.
+    fn logged<T>(
+        &self,
+        call: &FuseCall,
+        operation: Operation,
+        name: Option<&Name>,
+        result: nix::Result<T>,
+    ) -> nix::Result<T> {
+        result.inspect_err(|&errno| {
+            let own = || self.fs.tree.nodes.location(call.node).path;
+            let path = name.map_or_else(own, |name| self.fs.path_to(name));
+            self.fs.pipeline.log_refusal(&CallerProc::new(call.who), operation, &path, errno);
+        })
     }
 }
 
@@ -120,7 +148,8 @@ impl fuser::Filesystem for Adapter {
         let owner = owner.map(Into::into);
         let group = group.map(Into::into);
         let new = NewAttributes { mode, owner, group, size, times: [atime, mtime].map(timespec) };
-        call.reply(reply, self.fs.set_attributes(call.who, call.node, &new));
+        let changed = self.fs.set_attributes(call.who, call.node, &new);
+        call.reply(reply, self.logged(&call, Operation::Write, None, changed));
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
@@ -141,7 +170,7 @@ impl fuser::Filesystem for Adapter {
     ) {
         let call = self.begin("MKNOD", req, dir, Some(leaf));
         let new = NewEntry::Special { mode, umask, rdev };
-        call.reply(reply, self.fs.make(call.who, &name(dir, leaf), new));
+        self.make(&call, &name(dir, leaf), new, reply);
     }
 
     fn mkdir(
@@ -159,7 +188,7 @@ impl fuser::Filesystem for Adapter {
             return call.reply(reply, self.fs.lookup(call.who, &name(dir, leaf)));
         }
         let new = NewEntry::Directory { mode, umask };
-        call.reply(reply, self.fs.make(call.who, &name(dir, leaf), new));
+        self.make(&call, &name(dir, leaf), new, reply);
     }
 
     fn symlink(
@@ -172,22 +201,22 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let call = self.begin("SYMLINK", req, dir, Some(leaf));
-        call.reply(reply, self.fs.make(call.who, &name(dir, leaf), NewEntry::Symlink(target)));
+        self.make(&call, &name(dir, leaf), NewEntry::Symlink(target), reply);
     }
 
     fn link(&self, req: &Request, ino: INodeNo, dir: INodeNo, leaf: &OsStr, reply: ReplyEntry) {
         let call = self.begin("LINK", req, dir, Some(leaf));
-        call.reply(reply, self.fs.make(call.who, &name(dir, leaf), NewEntry::Link(NodeId(ino.0))));
+        self.make(&call, &name(dir, leaf), NewEntry::Link(NodeId(ino.0)), reply);
     }
 
     fn unlink(&self, req: &Request, dir: INodeNo, leaf: &OsStr, reply: ReplyEmpty) {
         let call = self.begin("UNLINK", req, dir, Some(leaf));
-        call.reply(reply, self.remove(call.who, &name(dir, leaf), NoRemoveDir));
+        call.reply(reply, self.remove(&call, &name(dir, leaf), NoRemoveDir));
     }
 
     fn rmdir(&self, req: &Request, dir: INodeNo, leaf: &OsStr, reply: ReplyEmpty) {
         let call = self.begin("RMDIR", req, dir, Some(leaf));
-        call.reply(reply, self.remove(call.who, &name(dir, leaf), RemoveDir));
+        call.reply(reply, self.remove(&call, &name(dir, leaf), RemoveDir));
     }
 
     fn rename(
@@ -203,15 +232,19 @@ impl fuser::Filesystem for Adapter {
     ) {
         let call = self.begin("RENAME", req, dir, Some(leaf));
         let flags = nix::fcntl::RenameFlags::from_bits_retain(flags.bits());
-        let to = name(new_dir, new_leaf);
-        call.reply(reply, self.fs.rename(call.who, &name(dir, leaf), &to, flags));
+        let (from, to) = (name(dir, leaf), name(new_dir, new_leaf));
+        let renamed = self.fs.rename(call.who, &from, &to, flags);
+        call.reply(reply, self.logged(&call, Operation::Rename, Some(&from), renamed));
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let call = self.begin("OPEN", req, ino, None);
         let handle = HandleId(call.id);
         if flags.0 & FMODE_EXEC == 0 {
-            call.reply(reply, self.fs.open(call.who, handle, call.node, flags.0));
+            let only_reads = Perms::to_open(flags.0) == Perms::READ;
+            let operation = if only_reads { Operation::Read } else { Operation::Write };
+            let opened = self.fs.open(call.who, handle, call.node, flags.0);
+            call.reply(reply, self.logged(&call, operation, None, opened));
         } else {
             self.fs
                 .audited_exec(call.who, handle, call.node, move |result| call.reply(reply, result));
@@ -232,7 +265,8 @@ impl fuser::Filesystem for Adapter {
     ) {
         let call = self.begin("CREATE", req, dir, Some(leaf));
         let name = name(dir, leaf);
-        call.reply(reply, self.fs.create(call.who, HandleId(call.id), &name, mode, umask, flags));
+        let created = self.fs.create(call.who, HandleId(call.id), &name, mode, umask, flags);
+        call.reply(reply, self.logged(&call, Operation::Create, Some(&name), created));
     }
 
     fn tmpfile(
@@ -346,7 +380,8 @@ impl fuser::Filesystem for Adapter {
     fn opendir(&self, req: &Request, ino: INodeNo, flags: OpenFlags, reply: ReplyOpen) {
         let call = self.begin("OPENDIR", req, ino, None);
         let flags = flags.0 | libc::O_DIRECTORY;
-        call.reply(reply, self.fs.open(call.who, HandleId(call.id), call.node, flags));
+        let opened = self.fs.open(call.who, HandleId(call.id), call.node, flags);
+        call.reply(reply, self.logged(&call, Operation::List, None, opened));
     }
 
     fn readdir(

@@ -33,6 +33,7 @@ fn log_reading() {
         signal: None,
         duration_ms: 1.5,
         explanation: None,
+        refused_path: None,
     };
     let events = [Event::Exec(exec), Event::Exit(exit), Event::Lost { count: 3 }];
     let seeds = events.map(|event| serde_json::to_string(&record(event)).unwrap() + "\n");

@@ -117,7 +117,9 @@ fn describe(mut lines: Lines<impl Read>) -> io::Result<Vec<LineInfo>> {
 
         let result = hasher.hash_one(record.result());
         let subject = match event {
-            Event::Exec(_) | Event::Lost { .. } => hasher.hash_one((record.subject(), author)),
+            Event::Exec(_) | Event::Denied(_) | Event::Lost { .. } => {
+                hasher.hash_one((record.subject(), author))
+            }
             // The exits of different verbs alternate, so each result has a run of its own.
             Event::Exit(_) => hasher.hash_one((record.subject(), author, result)),
             _ => continue,

@@ -126,7 +126,7 @@ impl FileWriter {
     ) -> Option<NoteId> {
         let may_use_reserve = match &record.event {
             Event::Exec(exec) => exec.diagnosis.grant.is_some() || uid == Some(Uid::ROOT),
-            Event::Change(_) => uid.is_none_or(|uid| uid == Uid::ROOT),
+            Event::Denied(_) | Event::Change(_) => uid.is_none_or(|uid| uid == Uid::ROOT),
             _ => true,
         };
         let (owner, line) = (owner(uid, record.workload()), encode(&record));

@@ -8,6 +8,7 @@ mod grants;
 mod operations;
 mod oracle;
 mod permissions;
+mod refusals;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, panic};
@@ -17,7 +18,7 @@ use fastrand::Rng;
 use crate::support::*;
 
 suite! {
-    [Root] permissions, operations, formats;
+    [Root] permissions, operations, refusals, formats;
 }
 
 fn permissions() {
@@ -28,6 +29,12 @@ fn permissions() {
 
 fn operations() {
     each_case(20, operations::case);
+}
+
+fn refusals() {
+    let cgroups = cgroup::Cgroups::new();
+    cgroups.join(grants::OWN_UNIT);
+    each_case(20, refusals::case);
 }
 
 fn formats() {

@@ -54,7 +54,7 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
 }
 
 /// Makes a directory at `directory`, and fills it.
-fn plant(random: &mut Rng, directory: &Path, depth: u8) {
+pub fn plant(random: &mut Rng, directory: &Path, depth: u8) {
     fs::create_dir(directory).unwrap();
     for path in NAMES.map(|name| directory.join(name)) {
         let kind = match random.u8(..12) {
@@ -94,7 +94,7 @@ fn mode(random: &mut Rng) -> u32 {
     random.u32(..0o1000) & pick(random, &[0o777, 0o777, 0o770, 0o707, 0o700, 0o666])
 }
 
-fn describe_source() -> String {
+pub fn describe_source() -> String {
     let line = |path: PathBuf| {
         let real = scratch(SOURCE).join(&path);
         let inode = real.symlink_metadata().unwrap();

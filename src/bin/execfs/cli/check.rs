@@ -93,7 +93,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut report = CheckReport::new(&args.file)?;
     if let Some(dir) = &args.dir {
         let source = open_source(dir, &mut report.warnings)?;
-        report.coverage = Some(Coverage::new(&report.grants, dir, source.as_fd(), &mut report.warnings));
+        report.coverage =
+            Some(Coverage::new(&report.grants, dir, source.as_fd(), &mut report.warnings));
     }
     if args.json {
         output::json(&report)?;

@@ -87,7 +87,12 @@ pub struct Closed {
 
 impl Coverage {
     /// `source` is the directory at `dir`, as it is on disk.
-    pub fn new(grants: &[Grant], dir: &Path, source: BorrowedFd, warnings: &mut Vec<String>) -> Self {
+    pub fn new(
+        grants: &[Grant],
+        dir: &Path,
+        source: BorrowedFd,
+        warnings: &mut Vec<String>,
+    ) -> Self {
         let mut names: Vec<_> = grants.iter().map(|grant| grant.name.clone()).collect();
         names.sort();
         let policy = Policy::new(grants.to_vec());
@@ -172,7 +177,8 @@ pub fn privileged_plugins(source: BorrowedFd, kind: Kind) -> Vec<PrivilegedPlugi
             let inside = dirents::names(&fd).into_iter().flatten().map(|name| path.join(name));
             pending.extend(inside.filter(|path| protocol.is_plugin_path(path)).take(MAX_FILES));
         } else if let Some(privileges) = file::privileges(&fd, &stat) {
-            found.push(PrivilegedPlugin { path: RawName::new(path), privileges: privileges.into() });
+            found
+                .push(PrivilegedPlugin { path: RawName::new(path), privileges: privileges.into() });
         }
     }
     found.sort_by(|one, other| one.path.cmp(&other.path));

@@ -85,6 +85,9 @@ pub struct FailureSummary {
     pub is_exit: bool,
     #[serde(skip)]
     pub grantable: Option<bool>,
+    /// Of a `refused-read` that a `read` grant would cure.
+    #[serde(skip)]
+    pub refused_path: Option<RawName>,
     #[serde(skip)]
     pub(super) position: Position,
 }
@@ -172,6 +175,10 @@ impl DriverSummary {
             remedy: failure.remedy().map(String::from),
             began_after: last_change(previous_exec),
             grantable: failure.diagnosis().and_then(|exec| exec.grantable),
+            refused_path: match &record.event {
+                Event::Exit(exit) => exit.refused_path.clone(),
+                _ => None,
+            },
             position,
         });
         self.set_caller(record);

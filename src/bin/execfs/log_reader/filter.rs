@@ -30,7 +30,7 @@ impl Filter {
             self.failed_only || self.failed_exits_only && matches!(event, Event::Exit(_));
         self.has_time(record)
             && self.has_caller_and_path(record)
-            && (!must_fail || event.failure().is_some())
+            && (!must_fail || event.failure().is_some() || matches!(event, Event::Denied(_)))
             && (self.causes.is_empty() || event.cause().is_some_and(|cause| self.has_cause(&cause)))
     }
 

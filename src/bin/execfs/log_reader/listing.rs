@@ -18,7 +18,8 @@ pub struct Listing(Vec<RepeatCounter>);
 
 impl Listing {
     pub fn add(&mut self, record: Record) -> Vec<FoldReport> {
-        let is_call = record.event.cause().is_some();
+        // A refusal changes nothing either, so it ends no fold.
+        let is_call = record.event.cause().is_some() || matches!(record.event, Event::Denied(_));
         // Any other event is folded only with the one just before it.
         let may_fold = is_call || self.0.len() == 1;
         let ended = match self.0.iter().position(|fold| is_same_call(&fold.record, &record)) {
@@ -62,6 +63,7 @@ fn is_same_call(a: &Record, b: &Record) -> bool {
 fn is_same_row(a: &Record, b: &Record) -> bool {
     match (&a.event, &b.event) {
         (Event::Exec(a), Event::Exec(b)) => a.diagnosis == b.diagnosis,
+        (Event::Denied(a), Event::Denied(b)) => (&a.detail, a.count, b.count) == (&b.detail, 1, 1),
         (Event::Exit(_), _) => a.result() == b.result(),
         (Event::Change(a), Event::Change(b)) => a.change == b.change && a.now == b.now,
         (Event::Start(one), Event::Start(other)) => {

@@ -132,7 +132,7 @@ impl SummaryBuilder {
             Event::Start(_) => self.policy_change = policy(Changed::DaemonStarted),
             Event::Lost { count } => summary.lost = summary.lost.saturating_add(*count),
             Event::Unknown => summary.not_understood += 1,
-            Event::Reload { .. } | Event::Stop { .. } => {}
+            Event::Denied(_) | Event::Reload { .. } | Event::Stop { .. } => {}
         }
     }
 

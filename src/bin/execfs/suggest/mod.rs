@@ -7,13 +7,14 @@ use std::path::Path;
 
 use crate::config;
 use crate::model::{Error, Uid};
-use crate::policy::{Grant, Pattern};
+use crate::policy::{Access, Grant, Pattern};
 pub use plan::{Evidence, GrantPlan};
 pub use simulate::Simulator;
 
 /// What one refused user needs.
 pub struct NeededPaths {
     pub paths: Vec<Pattern>,
+    pub access: Access,
     /// What may still be wrong with the grant in force.
     pub caveat: Option<String>,
 }

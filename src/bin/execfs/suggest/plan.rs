@@ -1,4 +1,4 @@
-//! From the failures in a log to one grant for each user and pod, and the reasons for leaving the rest.
+//! From the failures in a log to one grant for each user, pod and access, and the reasons for leaving the rest.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::log::failure::LoggedCause;
 use crate::log::fold::Repeats;
 use crate::log_reader::driver::{DriverState, DriverSummary, FailureSummary};
 use crate::model::{Capabilities, Cause, Credentials, Gid, RawName, Uid};
-use crate::policy::{Grant, NamePattern, Pattern, Workloads};
+use crate::policy::{Access, Grant, NamePattern, Pattern, Workloads};
 
 /// Of paths and evidence: room for some two hundred drivers.
 const MAX_BYTES_PER_USER: usize = 64 << 10;
@@ -49,7 +49,7 @@ pub struct Evidence<'a> {
 impl<'a> GrantPlan<'a> {
     pub fn new(drivers: &'a [DriverSummary], simulator: Option<&Simulator>) -> Self {
         let in_force = simulator.map(Simulator::grants).unwrap_or_default();
-        let mut proposals = BTreeMap::<(Uid, String), Proposal>::new();
+        let mut proposals = BTreeMap::<(Uid, String, Access), Proposal>::new();
         let mut taken = in_force.clone();
         let mut declined = Vec::new();
         let mut bytes = BTreeMap::<Uid, usize>::new();
@@ -85,10 +85,11 @@ impl<'a> GrantPlan<'a> {
                 Ok((needed, workloads))
             });
             match needed {
-                Ok((NeededPaths { paths, caveat }, workloads)) => {
-                    let proposal =
-                        proposals.entry((uid, workloads.to_string())).or_insert_with(|| {
-                            let grant = Grant { workloads, ..grant_for(uid, &[], &taken) };
+                Ok((NeededPaths { paths, access, caveat }, workloads)) => {
+                    let proposal = proposals
+                        .entry((uid, workloads.to_string(), access))
+                        .or_insert_with(|| {
+                            let grant = Grant { workloads, access, ..grant_for(uid, &[], &taken) };
                             taken.push(grant.clone());
                             Proposal { grant, evidence: vec![] }
                         });
@@ -142,6 +143,18 @@ fn needed_paths(
     match simulator {
         _ if failure.state == DriverState::Removed => Err(Declined::Removed),
         _ if !failure.is_unresolved() => Err(Declined::AllowedSince),
+        _ if failure.refused_path.is_some() => {
+            let paths = failure.refused_path.iter().map(|path| exact_glob(path.as_path()));
+            let caveat = format!(
+                "{} It may need further files.",
+                failure.detail.as_deref().unwrap_or_default()
+            );
+            Ok(NeededPaths {
+                paths: paths.collect::<Result<_, _>>()?,
+                access: Access::Read,
+                caveat: Some(caveat),
+            })
+        }
         // The interpreter may be in the mount too, and refused there.
         Some(simulator)
             if is_refusal || failure.cause == LoggedCause::Exec(Cause::BadInterpreter) =>
@@ -161,6 +174,7 @@ fn needed_paths(
         // A grant on the file also gives search on its directories, so it ends a no-search too.
         _ => Ok(NeededPaths {
             paths: vec![exact_glob(driver.path.as_path())?],
+            access: Access::Execute,
             caveat: failure.grantable.is_none().then(|| {
                 format!("The log does not record whether a grant can apply. It says: {logged}")
             }),

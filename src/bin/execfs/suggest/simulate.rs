@@ -13,7 +13,7 @@ use crate::daemon::registry::MountRecord;
 use crate::exec::SourceView;
 use crate::exec::predict::{self, ExecContext, Prediction};
 use crate::model::{Cause, Context, Credentials, Device, Gid, RawName, Result, Uid, Workload};
-use crate::policy::{Grant, Pattern, Policy};
+use crate::policy::{Access, Grant, Pattern, Policy};
 use crate::sys::file;
 
 /// A running mount.
@@ -65,7 +65,11 @@ impl Simulator {
             }
         }
         let caveat = format!("With this grant, the exec would still fail on this host: {advice}");
-        Ok(NeededPaths { paths, caveat: (best.cause != Cause::Ok).then_some(caveat) })
+        Ok(NeededPaths {
+            paths,
+            access: Access::Execute,
+            caveat: (best.cause != Cause::Ok).then_some(caveat),
+        })
     }
 
     /// With the policy in force, and a grant of `paths` to `caller`.

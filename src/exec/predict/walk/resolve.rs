@@ -52,6 +52,10 @@ impl<'a> Walker<'a> {
         _ = self.resolve(&path.with_file_name("."));
     }
 
+    pub fn find(&mut self, path: &Path) -> Result<FailedPath> {
+        self.resolve(path).map(|end| end.here.subject())
+    }
+
     pub(super) fn resolve(&mut self, path: &Path) -> Result<WalkPosition<'a>> {
         match path.as_os_str().len() {
             0 => return Err(outside_mount(path).with_error(ExecError::MissingFile)),

@@ -41,12 +41,22 @@ impl<'a> Walker<'a> {
         table: &'a [Mount],
         security: Option<&'a dyn SecurityModule>,
     ) -> Self {
-        let mounts = Mounts { served: context.served, table, caller: context.credentials, root: context.root };
+        let mounts = Mounts {
+            served: context.served,
+            table,
+            caller: context.credentials,
+            root: context.root,
+        };
         Self { mounts, security, steps: Some(Vec::new()), ..Self::without_steps(context, None) }
     }
 
     pub fn without_steps(context: &'a ExecContext<'a>, grant: Option<String>) -> Self {
-        let mounts = Mounts { served: context.served, table: &[], caller: context.credentials, root: context.root };
+        let mounts = Mounts {
+            served: context.served,
+            table: &[],
+            caller: context.credentials,
+            root: context.root,
+        };
         Self {
             context,
             mounts,

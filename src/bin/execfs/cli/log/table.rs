@@ -6,7 +6,7 @@ use super::words;
 use crate::cli::output::{Style, paint};
 use crate::log::fold::FoldReport;
 use crate::log::record::{
-    Change, ChangeKind, Event, Exec, Exit, FileFacts, Record, Start, printable,
+    Change, ChangeKind, Denied, Event, Exec, Exit, FileFacts, Record, Start, printable,
 };
 use crate::model::{Outcome, Workload};
 
@@ -43,6 +43,10 @@ pub fn rows(out: &mut dyn Write, rows: Vec<FoldReport>) -> io::Result<()> {
             let remedy = failure.remedy().map(|remedy| format!("remedy: {remedy}").into());
             let mut notes = failure.detail().into_iter().chain(remedy);
             notes.try_for_each(|note| writeln!(out, "    {}", printable(&note)))?;
+        } else if let (Event::Denied(Denied { detail, remedy, .. }), true) =
+            (&record.event, is_first)
+        {
+            writeln!(out, "    {}\n    remedy: {}", printable(detail), printable(remedy))?;
         }
     }
     Ok(())
@@ -77,6 +81,10 @@ fn describe(record: &Record) -> (&'static str, String) {
                     format!("{path}{verb}: status {}{cause}", status.unwrap_or_default()),
                 ),
             }
+        }
+        Event::Denied(Denied { operation, path, errno, count, .. }) => {
+            let times = if *count > 1 { format!(", {count} times") } else { String::new() };
+            ("DENIED", format!("{operation} {path}: {}{times}", errno.as_str()))
         }
         Event::Change(change) => ("change", describe_change(change)),
         Event::Lost { count } => ("LOST", format!("records that did not reach the log: {count}")),
