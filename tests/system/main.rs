@@ -31,6 +31,7 @@ mod install;
 mod kubernetes;
 mod log_reading;
 mod log_writing;
+mod manual;
 mod mounting;
 mod node;
 mod node_calls;
@@ -71,6 +72,7 @@ modules! {
     kubernetes,
     log_reading,
     log_writing,
+    manual,
     mounting,
     node,
     node_calls,

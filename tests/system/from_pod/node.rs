@@ -26,6 +26,7 @@ fn with_kubectl_alone() {
 
     fs::rename(IPAM, "/opt/cni/away").unwrap();
     turns_unready("missing-plugin", IPAM);
+    the_manual_shows_this();
     fs::rename("/opt/cni/away", IPAM).unwrap();
     turns_ready();
 
@@ -87,10 +88,20 @@ fn the_daemonset_starts_with_no_pod_network() {
 
     eventually("the node's trouble", || kubectl(&["get", "nodes"]).stdout.contains("NotReady"));
     kubectl(&["apply", "--validate=false", "--kustomize=."]).exits(0);
-    eventually("the first report", || doctor_log().contains("in what was checked"));
+    turns_unready("no-network", "/etc/cni/net.d");
     assert_eq!(doctor_pod()["spec"]["containers"][0]["image"], IMAGE);
-    fs::rename("/etc/cni/away", NETWORK).unwrap();
+    // containerd does not notice a file that is moved in.
+    fs::copy("/etc/cni/away", NETWORK).unwrap();
     turns_ready();
+}
+
+fn the_manual_shows_this() {
+    let commands = [
+        "kubectl -n kube-system get pods -l app.kubernetes.io/name=execfs-doctor -o wide",
+        "kubectl -n kube-system get events --field-selector reason=Unhealthy",
+    ];
+    let wrong = commands.map(|command| manual::differences(command, &["docs/fleet.md"])).concat();
+    assert!(wrong.is_empty(), "{wrong}");
 }
 
 fn doctor_pod() -> Value {

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod consumer;
 pub mod container;
 pub mod kubernetes;
+pub mod manual;
 mod mount;
 pub mod node;
 pub mod supervisor;
