@@ -146,7 +146,7 @@ pub fn narrow_default(grants: &mut [Grant], pods: &[String]) -> Result<()> {
     }
     let default = grants.iter_mut().find(|grant| grant.name == DEFAULT_GRANT).ok_or_else(|| {
         Error::usage("--pod narrows the grant \"default\", and there is none")
-            .next("add --allow USER, or put `pods` in a grant of the file")
+            .next("name its users with --allow, or put `pods` in a grant of the file")
     })?;
     default.workloads.pods = pods.iter().map(|pod| validate::pod(pod)).collect::<Result<_>>()?;
     Ok(())
@@ -155,8 +155,9 @@ pub fn narrow_default(grants: &mut [Grant], pods: &[String]) -> Result<()> {
 fn no_source(flags: &Flags) -> Error {
     let error = Error::usage("no directory to serve was named");
     match &flags.config {
-        Some(file) => error.next(format!("give DIR, or set `source` in {}", RawName::new(file))),
-        None => error.next("give DIR, such as /var/lib/kubelet/volumeplugins"),
+        Some(file) => error
+            .next(format!("give the plugin directory, or set `source` in {}", RawName::new(file))),
+        None => error.next("give the plugin directory, such as /var/lib/kubelet/volumeplugins"),
     }
 }
 

@@ -22,7 +22,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
     if let Some(signal) = demo::run(print)? {
         return Ok(ExitCode::from(128 + signal as u8));
     }
-    output::line("\nOn a real host, start with `execfs doctor`, and then `execfs install DIR`.")?;
+    output::line("\nOn a real host, run `execfs doctor`. It prints the commands that you need.")?;
     Ok(ExitCode::SUCCESS)
 }
 
