@@ -8,4 +8,4 @@ images:
   # put its name there in newName.
   - name: execfs
     newName: localhost/execfs
-    newTag: 0.1.0
+    newTag: 0.2.0
