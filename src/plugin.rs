@@ -175,6 +175,10 @@ impl Protocol {
             && path.iter().all(|name| !name.as_bytes().starts_with(b"."))
     }
 
+    pub fn can_hold_plugins(&self, directory: &Path) -> bool {
+        self.is_plugin_path(&directory.join("plugin"))
+    }
+
     /// Whether the file at such a path is a plugin, or is meant to be one.
     pub fn is_plugin(&self, path: &Path, kind: FileKind, mode: Mode) -> bool {
         let is_program = kind == FileKind::Regular && mode.has_execute_bit();

@@ -93,7 +93,8 @@ impl Daemon {
         let probe_every = systemd::watchdog_period();
         let helper = HelperConfig { device, mountpoint, control, probe_every };
         self.fs.start_helper(helper)?;
-        watch::start(&self.fs, &registry::directory(device), kind == StartKind::Takeover)?;
+        let copy = self.record.inventory_copy();
+        watch::start(&self.fs, &registry::directory(device), copy, kind == StartKind::Takeover)?;
         server::start(self)
     }
 

@@ -33,9 +33,14 @@ pub fn directory(device: Device) -> PathBuf {
 
 /// Where lines that could not be written to `log` wait, from a stop to the next start.
 pub fn unwritten_lines(log: &Path) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("unwritten-{}.jsonl", checksum(log)))
+}
+
+/// Stands for `path` in a file's name. Every release must give the same.
+fn checksum(path: &Path) -> String {
     let mut crc = flate2::Crc::new();
-    crc.update(log.as_os_str().as_encoded_bytes());
-    Path::new(RUN_DIR).join(format!("unwritten-{:08x}.jsonl", crc.sum()))
+    crc.update(path.as_os_str().as_encoded_bytes());
+    format!("{:08x}", crc.sum())
 }
 
 /// Where a new mount is for a moment, before it is at its mount point.
@@ -55,6 +60,13 @@ impl MountRecord {
 
     pub fn remove(&self) {
         _ = fs::remove_dir_all(directory(self.device));
+    }
+
+    /// Where the list of the source's files outlasts a stop and a reboot. The dot keeps it out of a
+    /// glob for the log's rotated files.
+    pub fn inventory_copy(&self) -> PathBuf {
+        let log = self.log.file_name().unwrap_or_default().to_string_lossy();
+        self.log.with_file_name(format!(".{log}.inventory-{}", checksum(&self.source)))
     }
 
     /// Whether the mount point leads to this mount, dead or alive.

@@ -1,4 +1,4 @@
-//! Who last changed a plugin through the mount, kept until the watcher has logged the change.
+//! Who last changed a file through the mount, kept until the watcher has logged the change.
 
 use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;

@@ -1,5 +1,6 @@
-//! Logs each change to a plugin, and raises the inotify event that makes a consumer probe it
-//! again, if that watches the directory.
+//! Finds each change to a plugin, its directory and the files beside it, and logs it. For a plugin
+//! it also raises the inotify event that makes a consumer probe it again, if that watches the
+//! directory.
 //!
 //! A failed probe after an event starts a stream of errors. So there is no event for an empty
 //! directory, or for a plugin that is still open for writing. Only IN_DELETE ends such a stream.
@@ -15,11 +16,12 @@ use jiff::Timestamp;
 use nix::fcntl::OFlag;
 use nix::sys::inotify::{AddWatchFlags, InotifyEvent, WatchDescriptor};
 
-use super::inventory::{Inventory, PluginVersion};
+use super::changes::{self, Rations};
+use super::inventory::{FileState, Inherited, Inventory, MAX_FILES_BESIDE, Role};
 use crate::exec::SourceView;
 use crate::fs::Filesystem;
 use crate::fs::helper::HelperRequest;
-use crate::log::record::{Change, ChangeKind, Event, FileFacts};
+use crate::log::record::Event;
 use crate::model::{Caller, FileKind, Mode, RawName, Uid};
 use crate::policy::Policy;
 use crate::sys::dirents;
@@ -30,6 +32,7 @@ use crate::sys::inotify::{ALL_CHANGES, Inotify};
 const DEBOUNCE: Duration = Duration::from_millis(50);
 /// How often to check what has no watch, or is being written.
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
+const HASHING_TURN: Duration = Duration::from_millis(100);
 const MAX_DIRECTORIES: usize = 1024;
 
 /// What is known about a path that has to be checked.
@@ -48,30 +51,35 @@ pub struct PluginWatcher {
     pub inotify: Inotify,
     fs: Arc<Filesystem>,
     inventory: Inventory,
+    rations: Rations,
+    /// The files that were there at the start, and have no digest yet.
+    unhashed: Vec<PathBuf>,
     watched: HashMap<WatchDescriptor, PathBuf>,
     unwatched: BTreeSet<PathBuf>,
     dirty: BTreeMap<PathBuf, DirtyPath>,
     due: Option<Instant>,
-    /// The plugins that exist when the mount is made are not logged.
-    is_initial_scan: bool,
+    /// After the first scan, [`Inherited::All`].
+    inherited: Inherited,
 }
 
 impl PluginWatcher {
-    pub fn new(fs: Arc<Filesystem>, inventory: Inventory, resume: bool) -> Self {
+    pub fn new(fs: Arc<Filesystem>, inventory: Inventory, inherited: Inherited) -> Self {
         let mut watcher = Self {
             inotify: Inotify::init(),
             fs,
             inventory,
+            rations: Rations::new(),
+            unhashed: Vec::new(),
             watched: HashMap::new(),
             unwatched: BTreeSet::new(),
             dirty: BTreeMap::new(),
             due: None,
-            is_initial_scan: !resume,
+            inherited,
         };
         watcher.mark_dirty(PathBuf::new());
-        if watcher.is_initial_scan {
+        // Later, a new file could not be told from those that were there first.
+        if inherited == Inherited::Nothing {
             watcher.check_dirty();
-            watcher.is_initial_scan = false;
         }
         watcher
     }
@@ -81,16 +89,28 @@ impl PluginWatcher {
         for event in self.inotify.events().collect::<Vec<_>>() {
             self.handle_event(event);
         }
-        if self.due.is_some_and(|due| due <= Instant::now()) {
+        for path in self.rations.due() {
+            self.mark_dirty(path);
+        }
+        let now = Instant::now();
+        if self.due.is_some_and(|due| due <= now) {
             self.check_dirty();
         }
-        self.due
+        // In short turns, so that no change waits for all of them.
+        while now.elapsed() < HASHING_TURN
+            && let Some(path) = self.unhashed.pop()
+        {
+            self.add_digest(&path);
+        }
+        let hashing = (!self.unhashed.is_empty()).then_some(now);
+        let copying = self.inventory.update_copy().then(|| now + POLL_INTERVAL);
+        [self.due.or(self.rations.next_due()), hashing, copying].into_iter().flatten().min()
     }
 
     /// Notifies the consumer of each plugin to which the policy gives more access than `old` did.
     pub fn notify_of_grants_since(&mut self, old: &Policy) {
         let new = self.fs.tree.policy();
-        for plugin in self.inventory.below(Path::new("")) {
+        for plugin in self.inventory.plugins_below(Path::new("")) {
             let gains_access = |path| {
                 let Some((fd, _)) = self.open(path) else { return false };
                 let Ok(disk) = file::inode_perms(fd) else { return false };
@@ -113,10 +133,14 @@ impl PluginWatcher {
             self.mark_dirty(PathBuf::new());
         } else if event.mask.contains(AddWatchFlags::IN_IGNORED) {
             self.watched.remove(&event.wd);
-        } else if let (Some(directory), Some(name)) = (self.watched.get(&event.wd), event.name)
-            && let path = directory.join(name)
-            && self.fs.protocol.is_plugin_path(&path)
-        {
+        } else if let Some(directory) = self.watched.get(&event.wd) {
+            // A directory's parent reports its changes too, but the top has no watched parent.
+            let Some(path) = event.name.map(|name| directory.join(name)) else {
+                if directory.as_os_str().is_empty() {
+                    self.mark_dirty(PathBuf::new());
+                }
+                return;
+            };
             let details = self.mark_dirty(path);
             details.written |= event.mask.contains(AddWatchFlags::IN_MODIFY);
             details.notify |=
@@ -138,18 +162,20 @@ impl PluginWatcher {
         while let Some((path, details)) = self.dirty.pop_first() {
             self.fs.refresh(&path);
             let found = self.open(&path);
-            let plugin = found
+            let state = found
                 .as_ref()
-                .filter(|(_, stat)| self.fs.protocol.is_plugin(&path, stat.kind, stat.mode));
-            if plugin.is_some_and(|(fd, stat)| is_being_written(fd, stat)) {
+                .and_then(|(fd, stat)| Some(FileState::of(self.role(&path, stat)?, fd, stat)));
+            let is_plugin = state.as_ref().is_some_and(|state| state.role == Role::Plugin);
+            if is_plugin && found.as_ref().is_some_and(|(fd, stat)| is_being_written(fd, stat)) {
                 unfinished.insert(path, details);
                 continue;
             }
-            let writer =
-                self.fs.recent_writers.take(self.fs.tree.source(), &path).or(details.writer);
-            let details = DirtyPath { writer, ..details };
-            // Only where a directory could hold a plugin.
-            if self.fs.protocol.is_plugin_path(&path.join("plugin")) {
+            let is_admitted = self.admit(&path, state.as_ref());
+            // Who wrote a file is kept for as long as its line waits.
+            let source = self.fs.tree.source();
+            let writer = is_admitted.then(|| self.fs.recent_writers.take(source, &path)).flatten();
+            let details = DirtyPath { writer: writer.or(details.writer), ..details };
+            if self.fs.protocol.can_hold_plugins(&path) {
                 let directory = found.as_ref().filter(|(_, stat)| stat.kind == FileKind::Directory);
                 self.scan_directory(&path, directory.map(|(fd, _)| fd), &details);
             }
@@ -157,8 +183,11 @@ impl PluginWatcher {
             if found.is_none() && details.writer.is_none() && self.has_listener() {
                 self.notify_of_removal(&path, details.removed);
             }
-            self.record(&path, plugin.map(|(fd, stat)| PluginVersion::of(fd, stat)), details);
+            if is_admitted {
+                self.record(&path, found, state, details);
+            }
         }
+        self.inherited = Inherited::All;
         self.dirty = unfinished;
         self.due = (!self.dirty.is_empty() || !self.unwatched.is_empty())
             .then(|| Instant::now() + POLL_INTERVAL);
@@ -168,18 +197,57 @@ impl PluginWatcher {
         }
     }
 
+    /// `None` for a socket, a FIFO or a device.
+    fn role(&self, path: &Path, stat: &Stat) -> Option<Role> {
+        let protocol = self.fs.protocol;
+        match stat.kind {
+            FileKind::Directory => Some(Role::Directory),
+            kind if protocol.is_plugin_path(path) && protocol.is_plugin(path, kind, stat.mode) => {
+                Some(Role::Plugin)
+            }
+            FileKind::Regular | FileKind::Symlink => Some(Role::Other),
+            _ => None,
+        }
+    }
+
+    /// Whether the last daemon did not list such a file, so that it may have been there all along.
+    fn is_unlisted(&self, role: Role) -> bool {
+        match self.inherited {
+            Inherited::Nothing => true,
+            Inherited::Plugins => role != Role::Plugin,
+            Inherited::All => false,
+        }
+    }
+
+    /// Whether to record `state` now. If its line has to wait, the path comes again.
+    fn admit(&mut self, path: &Path, state: Option<&FileState>) -> bool {
+        let before = self.inventory.get(path);
+        let has_room = state.is_none_or(|state| self.inventory.has_room_for(path, state.role));
+        let has_changed = before.map(|old| &old.version) != state.map(|new| &new.version);
+        let is_rationed = before.into_iter().chain(state).all(|file| file.role == Role::Other);
+        if has_room && has_changed && is_rationed && !self.is_unlisted(Role::Other) {
+            return self.rations.admit(path, before.is_none());
+        }
+        self.rations.forget(path);
+        has_room
+    }
+
     fn has_listener(&self) -> bool {
         self.fs.protocol.consumer_watches_directory
     }
 
     fn notify_of_removal(&self, path: &Path, reported: Option<FileKind>) {
         // No event is reported while no daemon runs, or where there is no watch.
-        let known = self.inventory.get(path).map(|_| FileKind::Regular);
+        let plugin = self.inventory.get(path).filter(|state| state.role == Role::Plugin);
+        let known = plugin.map(|_| FileKind::Regular);
         let had_plugins =
-            || (!self.inventory.below(path).is_empty()).then_some(FileKind::Directory);
+            || (!self.inventory.plugins_below(path).is_empty()).then_some(FileKind::Directory);
         let Some(kind) = reported.or(known).or_else(had_plugins) else { return };
         // At the removal of any other file in a driver's directory, Kubernetes probes the driver.
-        if path.iter().count() == 1 || self.fs.protocol.is_plugin(path, kind, Mode::new(0)) {
+        let protocol = self.fs.protocol;
+        if protocol.is_plugin_path(path)
+            && (path.iter().count() == 1 || protocol.is_plugin(path, kind, Mode::new(0)))
+        {
             let is_directory = kind == FileKind::Directory;
             let path = RawName::new(path);
             self.fs.helper.send(HelperRequest::NotifyRemoved { path, is_directory });
@@ -193,18 +261,19 @@ impl PluginWatcher {
 
     /// `fd` is `None` if no directory is there, any more.
     fn scan_directory(&mut self, path: &Path, fd: Option<&OwnedFd>, details: &DirtyPath) {
-        let mut paths = self.inventory.below(path);
+        let mut paths = Vec::from_iter(self.inventory.below(path).map(|(known, _)| known.clone()));
         // Their directories too, which may be gone.
-        let parents = paths.iter().filter_map(|it| it.parent()).filter(|&parent| parent != path);
+        let parents =
+            paths.iter().filter_map(|known| known.parent()).filter(|&parent| parent != path);
         paths.extend(parents.map(Path::to_owned).collect::<Vec<_>>());
         if let Some(fd) = fd.filter(|fd| self.watch(path, fd)) {
-            let protocol = self.fs.protocol;
+            let mut others = 0;
             for name in dirents::names(fd).into_iter().flatten() {
                 let path = path.join(&name);
-                if protocol.is_plugin_path(&path)
-                    && let Ok(Stat { kind, mode, .. }) = file::stat_cached(fd, &name)
-                    && (kind == FileKind::Directory || protocol.is_plugin(&path, kind, mode))
-                {
+                let role =
+                    file::stat_cached(fd, &name).ok().and_then(|stat| self.role(&path, &stat));
+                others += usize::from(role == Some(Role::Other));
+                if role.is_some_and(|role| role != Role::Other || others <= MAX_FILES_BESIDE) {
                     paths.push(path);
                 }
             }
@@ -234,44 +303,57 @@ impl PluginWatcher {
         true
     }
 
-    fn record(&mut self, path: &Path, now: Option<PluginVersion>, details: DirtyPath) {
-        let before = self.inventory.get(path);
-        if (before == now.as_ref() && !details.notify) || !self.inventory.has_room_for(path) {
-            return;
+    fn record(
+        &mut self,
+        path: &Path,
+        found: Option<(OwnedFd, Stat)>,
+        mut now: Option<FileState>,
+        details: DirtyPath,
+    ) {
+        let before = self.inventory.get(path).cloned();
+        let is_same =
+            before.as_ref().map(|old| &old.version) == now.as_ref().map(|new| &new.version);
+        let is_baseline =
+            before.is_none() && now.as_ref().is_some_and(|new| self.is_unlisted(new.role));
+        if let (Some(now), Some((fd, stat))) = (&mut now, &found) {
+            if is_same || is_baseline {
+                now.sha256 = before.as_ref().and_then(|old| old.sha256.clone());
+                let lacks_digest = now.sha256.is_none() && stat.kind == FileKind::Regular;
+                self.unhashed.extend(lacks_digest.then(|| path.to_owned()));
+            } else {
+                now.sha256 = changes::sha256(fd, stat);
+            }
         }
-        let is_file = || self.open(path).is_some_and(|(_, stat)| stat.kind == FileKind::Regular);
-        let change = match (before, &now) {
-            (_, Some(now)) => now.change_since(before, details.written),
-            // It has lost its execute bits.
-            (Some(_), None) if is_file() => Some(ChangeKind::Permissions),
-            (Some(_), None) => Some(ChangeKind::Removed),
-            (None, None) => None,
-        };
-        if !self.is_initial_scan {
-            if let Some(change) = change {
-                let mode = now.as_ref().map(|now| now.mode().to_string());
-                let queue = details
-                    .writer
-                    .as_ref()
-                    .map(|writer| writer.uid)
-                    .filter(|&uid| uid != Uid::ROOT);
-                let change = Change {
-                    path: RawName::new(path),
-                    change,
-                    now: FileFacts { mode, ..FileFacts::default() },
-                    was: None,
-                    caller: details.writer,
-                };
+        if !is_baseline {
+            let DirtyPath { written, notify, writer, .. } = details;
+            let queue = writer.as_ref().map(|writer| writer.uid).filter(|&uid| uid != Uid::ROOT);
+            if let Some(change) =
+                changes::describe(path, before.as_ref(), now.as_ref(), written, writer)
+            {
                 self.fs.pipeline.log.record(queue, Timestamp::now(), Event::Change(change));
             }
-            if let Some(directory) = path.parent().filter(|_| now.is_some() && self.has_listener())
-            {
-                self.fs
-                    .helper
-                    .send(HelperRequest::NotifyDirChanged { directory: RawName::new(directory) });
+            let is_plugin = now.as_ref().is_some_and(|new| new.role == Role::Plugin);
+            if is_plugin && (notify || !is_same) && self.has_listener() {
+                let directory = RawName::new(path.parent().unwrap_or(path));
+                self.fs.helper.send(HelperRequest::NotifyDirChanged { directory });
             }
         }
-        self.inventory.set(path, now);
+        if !is_same {
+            self.inventory.set(path, now);
+        }
+    }
+
+    /// So that the first change to a file can say what the file was.
+    fn add_digest(&mut self, path: &Path) {
+        let Some((known, (fd, stat))) = self.inventory.get(path).zip(self.open(path)) else {
+            return;
+        };
+        let now = FileState::of(known.role, &fd, &stat);
+        if now == *known
+            && let Some(digest) = changes::sha256(&fd, &stat)
+        {
+            self.inventory.set(path, Some(FileState { sha256: Some(digest), ..now }));
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use rustix::io::Errno;
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::watcher::Watcher;
 use crate::support::*;
@@ -18,7 +18,9 @@ suite! {
     [Root, Tool("setfacl")] nothing_stays_stale, nothing_stays_stale_without_passthrough;
     [Root, Tool("setfacl"), Tool("strace")] nothing_stays_stale_without_watches,
         a_lack_of_instances_is_not_blamed_on_watches;
-    [Root] each_change_is_announced_and_logged, no_event_would_start_a_stream_of_errors,
+    [Root] each_change_is_announced_and_logged, a_change_gives_the_facts_before_and_after,
+        scratch_files_cost_the_log_little, a_change_while_no_daemon_ran_is_logged,
+        no_event_would_start_a_stream_of_errors,
         a_reload_that_gives_more_is_announced, a_change_through_the_mount_names_its_author,
         an_open_file_shows_new_contents, an_overflow_is_caught_up_with, a_bound_directory_lives_on,
         rook_installs_through_the_mount, a_socket_belongs_to_its_side, a_directory_that_is_made_again_is_still_followed,
@@ -126,6 +128,137 @@ fn each_change_is_announced_and_logged() {
     }
     sh("rm -r source/nodeagent~uds");
     assert_eq!(mount.wait_for(5, "change")[4]["change"], "removed");
+}
+
+/// As the system's own tools give them.
+fn facts(path: &str) -> Value {
+    let text = sh(&format!(
+        "cd source; stat -c '%04a %u %g %s' {path}; test -d {path} || sha256sum {path}"
+    ));
+    let words = Vec::from_iter(text.split_whitespace());
+    let number = |index: usize| words[index].parse::<u64>().unwrap();
+    let (size, sha256) = words.get(4).map(|digest| (number(3), digest)).unzip();
+    json!({"mode": words[0], "owner": number(1), "group": number(2), "size": size, "sha256": sha256})
+}
+
+fn logged_facts(line: &Value) -> Value {
+    ["mode", "owner", "group", "size", "sha256"]
+        .map(|key| (key, line[key].clone()))
+        .into_iter()
+        .collect()
+}
+
+/// Waits until the copy of the inventory beside the log has the digest of `path`.
+fn wait_until_hashed(path: &str) {
+    let digest = facts(path)["sha256"].as_str().unwrap().to_owned();
+    wait_until("the digest", || {
+        sh(&format!("grep -sl {digest} .exec.jsonl.inventory-???????? || :")).contains('.')
+    });
+}
+
+fn a_change_gives_the_facts_before_and_after() {
+    for (kind, directory) in [("flexvolume", "a~x"), ("cni", ".")] {
+        let path = |name: &str| format!("{directory}/{name}").replace("./", "");
+        let (plugin, script, settings) = (path("x"), path("common.sh"), path(".env"));
+        for file in [&plugin, &script, &settings] {
+            put(
+                format!("source/{file}"),
+                if *file == plugin { 0o755 } else { 0o644 },
+                format!("{kind} {file}"),
+            );
+        }
+        let mount = Mount::beside(&["--kind", kind]);
+        [&plugin, &script, &settings].into_iter().for_each(|file| wait_until_hashed(file));
+        for (number, (path, command, change)) in [
+            (&*plugin, "chown 5:6 $0", "permissions"),
+            (&plugin, "cp -p $0 ../draft; mv ../draft $0", "replaced"),
+            (&plugin, "cp /bin/true $0", "replaced"),
+            (&plugin, "chmod 644 $0", "permissions"),
+            (&script, "echo exit 9 >>$0", "replaced"),
+            (&settings, "chmod 600 $0", "permissions"),
+            (directory, "chmod 700 $0", "permissions"),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let (was, side) =
+                (facts(path), if command.contains("draft") { "source" } else { "mnt" });
+            sh(&format!("cd {side}; sh -c '{command}' {path}"));
+            let line = mount.wait_for(number + 1, "change").remove(number);
+            assert_eq!([&line["path"], &line["change"]], [path, change], "{line}");
+            assert_eq!([logged_facts(&line), line["was"].clone()], [facts(path), was], "{command}");
+            assert_eq!(line["uid"].is_null(), side == "source", "{line}");
+        }
+        let was = facts(&script);
+        sh(&format!("rm mnt/{script}"));
+        let line = mount.wait_for(8, "change").remove(7);
+        assert_eq!(
+            json!([line["change"], line["mode"], line["was"]]),
+            json!(["removed", null, was])
+        );
+
+        sh(&format!("truncate -s 300M large; chmod 755 large; mv large source/{plugin}"));
+        let line = mount.wait_for(9, "change").remove(8);
+        assert_eq!(json!([line["size"], line["sha256"]]), json!([300 << 20, null]));
+        mount.stop();
+        sh("rm -r source exec.jsonl .exec.jsonl.*");
+    }
+}
+
+fn scratch_files_cost_the_log_little() {
+    install("source", "a~uds");
+    put("source/a~uds/common.sh", 0o644, "");
+    let mount = Mount::beside(&[]);
+    let lines = |name: &str| {
+        mount
+            .events("change")
+            .iter()
+            .filter(|line| line["path"].as_str().unwrap().contains(name))
+            .count()
+    };
+    let mut round = 0;
+    let mut churn = || {
+        round += 1;
+        put("mnt/a~uds/state", 0o600, round.to_string());
+        put(format!("mnt/a~uds/left.{round}"), 0o600, "");
+    };
+    put("mnt/a~uds/state", 0o600, "");
+    mount.wait_for(1, "change");
+    wait_until("the rations to run out", || {
+        churn();
+        lines("state") == 11 && lines("left") == 9
+    });
+    // Neither another file nor the driver has to wait for them.
+    for round in 1..=3 {
+        (0..50).for_each(|_| churn());
+        sh(&format!("cd source/a~uds; echo true >>common.sh; {INSTALL}"));
+        wait_until("both changes", || lines("common.sh") >= round && lines("/uds") >= round);
+    }
+    assert_eq!([lines("state"), lines("left")], [11, 9]);
+}
+
+fn a_change_while_no_daemon_ran_is_logged() {
+    for name in ["kept", "gone", "edited"] {
+        put(format!("source/a~{name}/{name}"), 0o755, name);
+    }
+    let (mount, was) = (Mount::beside(&[]), facts("a~edited/edited"));
+    wait_until_hashed("a~edited/edited");
+    mount.stop();
+    // As after a reboot. The edit keeps the size and the time.
+    sh("rm -r /run/execfs; cd source; rm -r a~gone; touch -r a~edited/edited ../then
+        printf E 1<>a~edited/edited; touch -r ../then a~edited/edited");
+    install("source", "a~uds");
+    let mount = Mount::beside(&[]);
+    let lines = mount.wait_for(3, "change");
+    assert_eq!(
+        json!(Vec::from_iter(lines.iter().map(|line| [&line["path"], &line["change"]]))),
+        json!([
+            ["a~edited/edited", "replaced"],
+            ["a~gone/gone", "removed"],
+            ["a~uds/uds", "installed"]
+        ])
+    );
+    assert_eq!(lines[0]["was"], was);
 }
 
 /// The events up to one that is raised on purpose, which comes after any that were due.

@@ -46,7 +46,8 @@ impl Filesystem {
             change()
         };
         let mut paths = paths.to_vec();
-        paths.retain(|path| self.protocol.is_plugin_path(path));
+        // The watcher follows all that is in a directory which can hold a plugin.
+        paths.retain(|path| self.protocol.can_hold_plugins(path.parent().unwrap_or(path)));
         if paths.is_empty() {
             return as_caller();
         }

@@ -95,6 +95,11 @@ enum Command {
     LogWriter {
         log: PathBuf,
     },
+    /// The daemon's own child process; not for running by hand
+    #[command(hide = true)]
+    CopyInventory {
+        to: PathBuf,
+    },
 }
 
 impl Command {
@@ -117,6 +122,7 @@ impl Command {
             | Self::ExplainEnd
             | Self::WriteStopPost
             | Self::Restarts(_)
+            | Self::CopyInventory { .. }
             | Self::LogWriter { .. } => false,
         }
     }
@@ -146,6 +152,7 @@ impl Command {
                 crate::daemon::stop_post::write().cannot("write /run/execfs/stop-post").map(success)
             }
             Self::Restarts(args) => restarts::run(args),
+            Self::CopyInventory { to } => mount::copy_inventory(&to),
             Self::LogWriter { log } => {
                 crate::log::write::process::run(&log).cannot("write the log").map(success)
             }
