@@ -121,7 +121,7 @@ fn a_missing_provider_stops_the_kubelet() {
     assert!(crate::doctor::findings(&[]).iter().any(is_missing));
     mentions(&finds(&only, ["missing-plugin", "consumer-failing"])[1], "detail", "cloud");
     put("/opt/providers/cloud", 0o644, program());
-    follow_all(&finds(&only, ["consumer-failing", "not-executable"])[1]);
+    follow_all(&finds(&only, ["not-executable", "consumer-failing"])[0]);
 
     installed(&["install", "/opt/providers"]).exits(0).says("execfs@credential-providers.service");
     sh("systemctl restart kubelet");

@@ -74,8 +74,11 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
 /// Sorts the list, and takes out what two kinds in one directory or in one kubelet both found.
 fn tidy(list: &mut Checklist) {
     let key = |finding: &Finding| (finding.cause.clone(), finding.path.clone());
-    list.findings
-        .sort_by_key(|finding| (finding.severity, key(finding), finding.consumer.is_some()));
+    // A restart may cure any other fault, and any other fault may be why a consumer exits.
+    let rank = |cause: &Cause| (*cause != Cause::NeedsRestart, *cause == Cause::ConsumerFailing);
+    list.findings.sort_by_key(|finding| {
+        (finding.severity, rank(&finding.cause), key(finding), finding.consumer.is_some())
+    });
     list.findings.dedup_by(|later, first| Finding { kind: first.kind, ..later.clone() } == *first);
     // A plugin that one kind needs is to the other a program that its configuration does not name.
     let faults = list.findings.iter().filter(|finding| finding.severity == Severity::Fault);

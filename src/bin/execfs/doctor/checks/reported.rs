@@ -37,6 +37,15 @@ const OF_THE_POD: [&str; 7] = [
     "context canceled",
 ];
 
+/// Words in the error of a sandbox that never reached a working runtime, which has its own finding.
+const OF_THE_RUNTIME: [&str; 5] = [
+    "connection error",
+    "error reading from server",
+    "not initialized yet",
+    "unknown service",
+    "cni plugin not initialized",
+];
+
 /// Like errors of one plugin, with no cure between them.
 struct Failure<'a> {
     /// `None` if the consumer does not say which plugin it was.
@@ -167,7 +176,9 @@ fn failing_pods(
     for (time, event) in events {
         match event {
             Event::SandboxFailed { pod, plugin, error } if is_after(*time, changed) => {
-                if plugin.is_none() && OF_THE_POD.iter().any(|words| error.contains(words)) {
+                if plugin.is_none()
+                    && OF_THE_POD.iter().chain(&OF_THE_RUNTIME).any(|words| error.contains(words))
+                {
                     continue;
                 }
                 let new = Attempts {
@@ -274,10 +285,10 @@ pub fn of_sandboxes(facts: &RuntimeFacts, last_add: Option<Timestamp>) -> Option
             .iter()
             .any(|words| pod.error.contains(words))
     };
-    let is_news =
-        |pod: &&Attempts| pod.plugin.is_none() && !pod.error.contains("cni plugin not initialized");
     let own = Vec::from_iter(
-        pods.iter().filter(is_news).filter(|pod| is_of_handler(pod) || Some(pod.last) > last_add),
+        pods.iter()
+            .filter(|pod| pod.plugin.is_none())
+            .filter(|pod| is_of_handler(pod) || Some(pod.last) > last_add),
     );
     let latest = own.last()?;
     let doubt =
