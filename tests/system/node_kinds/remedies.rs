@@ -134,7 +134,6 @@ fn a_kubelet_that_runs_with_older_settings() {
         after_restart(false, || follow_all(&finds(&[], ["needs-restart?"])[0]));
         is_healthy();
     }
-    sh(&format!("rm -r {unused}"));
 }
 
 fn a_controller_manager_that_exits() {
