@@ -77,6 +77,7 @@ pub struct Filesystem {
     pub follows_noexec: AtomicBool,
     connection: Arc<Connection>,
     cached_pages: ops::CachedPages,
+    recent_perms: view::RecentPerms,
     begun_changes: BegunChanges,
     handles: handles::Handles,
     listings: listings::Listings,
@@ -156,6 +157,7 @@ impl Filesystem {
     ) -> io::Result<Self> {
         Ok(Self {
             cached_pages: ops::CachedPages::default(),
+            recent_perms: view::RecentPerms::new(),
             begun_changes: tables.begun_changes,
             tree: tables.tree,
             pipeline,

@@ -15,13 +15,16 @@
 //! No interface promises that race. A new mount checks it first (see [`super::self_check`]), and
 //! each open repeats the kernel's permission check.
 
+use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
+use lru::LruCache;
 use nix::Result;
 use nix::errno::Errno;
+use parking_lot::Mutex;
 
 use super::nodes::{NodeId, NodeLocation};
 use super::{CACHE_TIME, Filesystem};
@@ -54,6 +57,36 @@ pub struct NodeAttrs {
     sharing: Sharing,
     /// The kernel's copy of the mode may have group bits that are not the group's.
     needs_acl: bool,
+}
+
+/// The permissions of the nodes that were asked about last. One exec asks about its file six times,
+/// and each time the ACL would have to be read again.
+pub struct RecentPerms(Mutex<LruCache<NodeId, (Stat, InodePerms)>>);
+
+impl RecentPerms {
+    const CAPACITY: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+    /// A ctime is only as fine as the kernel's tick. One that is older than this will not be given
+    /// to a later change, unless the filesystem counts in whole seconds.
+    const SETTLED: Duration = Duration::from_millis(50);
+
+    pub fn new() -> Self {
+        Self(Mutex::new(LruCache::new(Self::CAPACITY)))
+    }
+
+    /// `stat` has just been read from `fd`. Any change of the ACL would have changed its ctime.
+    fn of(&self, node: NodeId, fd: impl AsFd, stat: &Stat) -> Result<InodePerms> {
+        if let Some((_, perms)) = self.0.lock().get(&node).filter(|(known, _)| known == stat) {
+            return Ok(perms.clone());
+        }
+        let is_fine =
+            stat.changed.duration_since(UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() > 0);
+        let is_settled = is_fine && stat.changed.elapsed().is_ok_and(|age| age > Self::SETTLED);
+        let perms = file::inode_perms_with(fd, stat)?;
+        if is_settled {
+            self.0.lock().put(node, (*stat, perms.clone()));
+        }
+        Ok(perms)
+    }
 }
 
 /// The attributes in a reply.
@@ -155,7 +188,7 @@ impl Filesystem {
         // Before the stat: a driver that loses its name in between then still counts as covered.
         let NodeLocation { path, is_current } = nodes.location(id);
         let stat = file::stat(&fd)?;
-        let disk = file::inode_perms_with(&fd, &stat)?;
+        let disk = self.recent_perms.of(id, &fd, &stat)?;
         // What lies in a directory is shown according to who may search that directory.
         if stat.kind == FileKind::Directory
             && nodes.remember_directory(id, &disk)

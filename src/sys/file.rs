@@ -5,16 +5,18 @@ use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::signal::Signal;
 use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp};
 
 pub use super::xattr::magic_link;
-use super::{nix_errno, xattr};
+use super::{nix_errno, threads, xattr};
 use crate::model::{Acl, Device, FileKind, Gid, InodePerms, Mode, Uid, acl};
 
 /// The kernel follows no more than this in one path.
@@ -166,14 +168,15 @@ pub fn reopen(fd: impl AsFd, flags: OFlag) -> Result<File> {
 /// root can find out.
 ///
 /// The kernel refuses a read lease on such a file. A writer that arrives while the lease is held
-/// raises SIGURG, which is ignored by default, in place of the fatal SIGIO.
+/// raises SIGIO, which would be fatal, so the first call gives that signal a handler.
 pub fn has_writer(file: &File) -> Option<bool> {
-    const F_SETSIG: libc::c_int = 10;
+    static SURVIVES_SIGIO: LazyLock<bool> =
+        LazyLock::new(|| threads::survive(Signal::SIGIO).is_ok());
+    SURVIVES_SIGIO.then_some(())?;
     let fcntl = |command, argument: libc::c_int| {
         // SAFETY: each of these commands takes an integer, and touches no memory.
         Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
     };
-    fcntl(F_SETSIG, libc::SIGURG).ok()?;
     match fcntl(libc::F_SETLEASE, libc::F_RDLCK) {
         Ok(_) => fcntl(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|_| false),
         Err(Errno::EAGAIN) if !needs_delegation(file) => Some(true),
@@ -186,6 +189,7 @@ fn needs_delegation(file: &File) -> bool {
     const NFS: u32 = 0x6969;
     const CIFS: u32 = 0xff53_4d42;
     const SMB2: u32 = 0xfe53_4d42;
-    let kind = nix::sys::statfs::fstatfs(file).map(|it| it.filesystem_type().0 as u32);
+    let kind =
+        nix::sys::statfs::fstatfs(file).map(|filesystem| filesystem.filesystem_type().0 as u32);
     matches!(kind, Ok(NFS | CIFS | SMB2))
 }

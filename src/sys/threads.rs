@@ -5,14 +5,19 @@ use std::io;
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
+/// Gives `signal` a handler that does nothing. Unlike `SIG_IGN`, that is not passed on at an exec.
+pub fn survive(signal: Signal) -> nix::Result<()> {
+    extern "C" fn nothing(_: libc::c_int) {}
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler does nothing, so it is safe wherever it runs.
+    unsafe { sigaction(signal, &action) }.map(drop)
+}
+
 /// Makes each thread whose name starts with `prefix` restart its blocking system call, so that
 /// it notices a descriptor which has been replaced under it.
 pub fn restart_system_calls(prefix: &str) -> io::Result<()> {
-    extern "C" fn nothing(_: libc::c_int) {}
     const SIGNAL: Signal = Signal::SIGURG;
-    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
-    // SAFETY: the handler does nothing, so it is safe wherever it runs.
-    unsafe { sigaction(SIGNAL, &action) }?;
+    survive(SIGNAL)?;
     for task in std::fs::read_dir("/proc/self/task")?.flatten() {
         let name = std::fs::read_to_string(task.path().join("comm")).unwrap_or_default();
         if name.starts_with(prefix)
