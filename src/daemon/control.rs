@@ -1,14 +1,12 @@
-//! The control socket's messages, and its client: one line of JSON each way. Only root may connect.
+//! The control socket's messages: one line of JSON each way. Only root may connect.
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use jiff::Timestamp;
-use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,8 +15,7 @@ use super::registry;
 use crate::audit::RunningCall;
 use crate::config::Config;
 use crate::log::write::Counters;
-use crate::model::{Device, Error, Pid, Result, reason};
-use crate::sys::send_json;
+use crate::model::{Device, Pid};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -107,51 +104,12 @@ pub fn is_listening(device: Device) -> bool {
 }
 
 /// Fails with EAGAIN when a frozen daemon's backlog is full. `UnixStream::connect` would block.
-fn connect(device: Device) -> io::Result<UnixStream> {
+pub fn connect(device: Device) -> io::Result<UnixStream> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let stream =
         UnixStream::from(socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
     socket::connect(stream.as_raw_fd(), &UnixAddr::new(&socket_path(device))?)?;
     stream.set_nonblocking(false).map(|()| stream)
-}
-
-pub fn status(device: Device) -> Result<Status> {
-    let status: Status = call(device, ControlRequest::Status, Duration::from_secs(2))?;
-    // The daemon's own number for itself is of no use outside its PID namespace.
-    let peer =
-        connect(device).ok().and_then(|stream| socket::getsockopt(&stream, PeerCredentials).ok());
-    let pid = peer.map(|peer| peer.pid().cast_unsigned()).filter(|&pid| pid != 0);
-    Ok(Status { pid: pid.map_or(status.pid, Pid), ..status })
-}
-
-pub fn reload(device: Device) -> Result<Reloaded> {
-    call(device, ControlRequest::Reload, Duration::from_secs(30))
-}
-
-pub(super) fn call<T: DeserializeOwned>(
-    device: Device,
-    request: ControlRequest,
-    timeout: Duration,
-) -> Result<T> {
-    let exchange = || -> io::Result<Result<T>> {
-        let stream = connect(device)?;
-        stream.set_read_timeout(Some(timeout))?;
-        send_json(&stream, &request)?;
-        receive(&stream)
-    };
-    exchange().map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            Error::failed("only root may ask the daemon").next("run this through sudo")
-        }
-        io::ErrorKind::WouldBlock => Error::failed("the daemon does not answer").next("restart it"),
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-            Error::failed("the daemon is not running")
-                .next("start it again, or run `execfs unmount`")
-        }
-        _ => {
-            Error::failed(format!("cannot talk to the daemon: {}", reason(error))).next("try again")
-        }
-    })?
 }
 
 pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {

@@ -2,7 +2,6 @@
 //!
 //! `run.rs` shows its life from start to exit. Other commands use only the public modules.
 
-pub mod client;
 mod components;
 pub mod control;
 pub mod diagnostics;

@@ -1,12 +1,14 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, coverage, trace, host, startup, log_reader, plugin, policy_file.
+//! locate, install, coverage, trace, host, startup, log_reader, plugin, policy_file,
+//! daemon_client, run_as.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod cli;
 mod coverage;
+mod daemon_client;
 mod demo;
 mod doctor;
 #[cfg(test)]
@@ -18,6 +20,7 @@ mod locate;
 mod log_reader;
 mod plugin;
 mod policy_file;
+mod run_as;
 mod startup;
 mod suggest;
 mod trace;

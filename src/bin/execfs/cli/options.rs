@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use crate::config;
 use crate::config::Flags;
-use crate::daemon::registry::{self, MountRecord};
+use crate::daemon::registry::MountRecord;
+use crate::daemon_client;
 use crate::model::Result;
 use crate::plugin::Kind;
 
@@ -76,7 +77,7 @@ impl WhichMount {
     pub fn pick(&self) -> Result<MountRecord> {
         self.name
             .as_deref()
-            .map_or_else(|| registry::pick(self.dir.as_deref()), registry::pick_named)
+            .map_or_else(|| daemon_client::pick(self.dir.as_deref()), daemon_client::pick_named)
     }
 }
 

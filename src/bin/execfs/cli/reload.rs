@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use super::options::WhichMount;
 use super::output;
-use crate::daemon::control;
+use crate::daemon_client;
 use crate::model::{RawName, Result};
 
 /// Apply the configuration file's grants to a running mount
@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let record = args.mount.pick()?;
-    let mut reloaded = control::reload(record.device).map_err(|mut error| {
+    let mut reloaded = daemon_client::reload(record.device).map_err(|mut error| {
         if error.is_usage {
             error.message += " (the old policy stays in force)";
         }

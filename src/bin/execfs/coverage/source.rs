@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use crate::daemon::client::DaemonClient;
 use crate::daemon::registry;
+use crate::daemon_client::DaemonClient;
 use crate::exec::SourceView;
 use crate::model::{Context, Error, FileKind, RawName, Result};
 use crate::sys::file;

@@ -23,7 +23,7 @@ use crate::plugin::logs::Event;
 use crate::plugin::settings::runtime::Runtime;
 use crate::plugin::settings::{Change, Unreadable};
 use crate::plugin::{Defect, Kind, Reply, Secrets, reply};
-use crate::sys::child::{Limits, RunOutput};
+use crate::run_as::{Limits, RunOutput};
 use crate::sys::mountinfo::Mount;
 
 #[derive(Default)]

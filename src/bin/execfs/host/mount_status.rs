@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use super::timeout::{FILE_TIMEOUT, resolve};
 use crate::config::{Config, default_log};
-use crate::daemon::control::{self, Status};
+use crate::daemon::control::Status;
 use crate::daemon::registry::{self, MountRecord};
 use crate::daemon::state::SavedState;
+use crate::daemon_client;
 use crate::host::mount_table::{MountTable, is_bind};
 use crate::host::systemd::{self, InstallRoot};
 use crate::model::{Device, Pid, RawName, Result, Uid, word};
@@ -85,7 +86,7 @@ fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus
             record: record.cloned(),
             unit: enabled.map(|enabled| enabled.unit.clone()),
             health,
-            daemon: device.filter(|_| may_answer).map(control::status),
+            daemon: device.filter(|_| may_answer).map(daemon_client::status),
             saved_config: device.and_then(|device| Some(SavedState::load(device).ok()?.config)),
         })
     };

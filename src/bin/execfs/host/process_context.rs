@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::config;
 use crate::config::accounts::{self, AccountLine};
-use crate::daemon::client::DaemonClient;
+use crate::daemon_client::DaemonClient;
 use crate::exec::SourceView;
 use crate::exec::predict::{ExecContext, Prediction};
 use crate::model::{

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::mount_status::MountStatus;
 use super::mount_table::MountTable;
 use super::timeout::{FILE_TIMEOUT, try_in_child};
-use crate::daemon::client::DaemonClient;
+use crate::daemon_client::DaemonClient;
 use crate::exec::SourceView;
 use crate::model::{RawName, word};
 use crate::sys::file;

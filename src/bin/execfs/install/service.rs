@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::daemon::control;
 use crate::daemon::diagnostics::{NAME_FIELD, START_ERROR_FIELD};
 use crate::daemon::registry::{self, MountRecord};
+use crate::daemon_client;
 use crate::host::mount_status::runs_replaced_binary;
 use crate::host::mount_users::BindState;
 use crate::host::restarts::Restarts;
@@ -35,7 +36,7 @@ pub fn plan(
         let stop = end_old_daemon(&config.name, &record)?;
         return Ok(stop.into_iter().chain([InstallStep::Start(unit)]).collect());
     }
-    let is_current = match control::status(record.device) {
+    let is_current = match daemon_client::status(record.device) {
         Ok(status) => {
             if config.context != status.config.context {
                 warnings.push(format!("the new context needs a stop and a start of {unit}"));

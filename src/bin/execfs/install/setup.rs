@@ -14,7 +14,8 @@ use super::step::{self, InstallStep};
 use super::{InstallReport, binary, selinux, unit};
 use crate::config::{Config, Flags};
 use crate::coverage::{self, open_source};
-use crate::daemon::{control, own_files, registry, stop_post};
+use crate::daemon::{own_files, registry, stop_post};
+use crate::daemon_client;
 use crate::host::mount_users::{self, MountTarget, SEPARATE_MOUNTPOINT};
 use crate::host::origin::Origin;
 use crate::host::restarts::Restarts;
@@ -126,7 +127,7 @@ fn cost_of_failure(config: &Config) -> Option<String> {
 }
 
 fn no_takeover(name: &str) -> Option<String> {
-    let why = control::status(record_of(name)?.device).ok()?.no_takeover?;
+    let why = daemon_client::status(record_of(name)?.device).ok()?.no_takeover?;
     Some(format!("no-takeover: {why}. `execfs doctor` has the remedy"))
 }
 

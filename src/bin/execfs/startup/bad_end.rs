@@ -12,7 +12,7 @@ use super::Environment;
 use super::cpu_level::CpuLevel;
 use super::error::StartupError;
 use crate::audit::bad_end::Question;
-use crate::daemon::client::DaemonClient;
+use crate::daemon_client::DaemonClient;
 use crate::exec::ExecContext;
 use crate::exec::error::{ExecError, FailedPath, LocatedError, Place};
 use crate::exec::format::FileHeaders;

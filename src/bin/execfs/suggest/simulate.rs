@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Declined, NeededPaths, advice, exact_glob, grant_for};
-use crate::daemon::client::DaemonClient;
 use crate::daemon::registry::MountRecord;
+use crate::daemon_client::DaemonClient;
 use crate::exec::SourceView;
 use crate::exec::predict::{self, ExecContext, Prediction};
 use crate::model::{Cause, Context, Credentials, Device, Gid, RawName, Result, Uid, Workload};

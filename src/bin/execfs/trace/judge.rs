@@ -18,8 +18,8 @@ use crate::exec::{ExecContext, predict};
 use crate::host::process_context::ProcessContext;
 use crate::model::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
 use crate::plugin::{Defect, Kind, Reply, ReplyStream, reply};
+use crate::run_as::{Limits, RunStatus};
 use crate::startup::bad_end;
-use crate::sys::child::{Limits, RunStatus};
 use crate::sys::mountinfo::Mount;
 
 /// For all the files that one batch of calls needs examined.

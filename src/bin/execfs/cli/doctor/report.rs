@@ -10,7 +10,8 @@ use nix::sys::utsname::{UtsName, uname};
 use serde_json::{Value, json};
 
 use crate::cli::output::{Style, paint};
-use crate::daemon::{control, registry};
+use crate::daemon::registry;
+use crate::daemon_client;
 use crate::doctor::{Check, Checklist, Finding, Severity};
 use crate::model::RawName;
 
@@ -22,7 +23,7 @@ pub fn json(list: &Checklist) -> Value {
     let system = uname().ok();
     let name = |field: fn(&UtsName) -> &OsStr| system.as_ref().map(field).map(RawName::new);
     let daemon = |record: registry::MountRecord| {
-        let version = control::status(record.device).ok().map(|status| status.version);
+        let version = daemon_client::status(record.device).ok().map(|status| status.version);
         json!({ "mountpoint": RawName::new(&record.mountpoint), "version": version })
     };
     json!({

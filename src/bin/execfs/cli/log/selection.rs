@@ -6,7 +6,7 @@ use jiff::{Timestamp, Zoned};
 
 use crate::audit::RunningCall;
 use crate::cli::output;
-use crate::daemon::control;
+use crate::daemon_client;
 use crate::log_reader::{Filter, time_arg};
 use crate::model::{Error, RawName, Result, Uid};
 use crate::{config, locate};
@@ -65,7 +65,7 @@ impl Selection {
         let mount = is_present.then(|| locate::mount_with_log(self.dir.as_deref(), log)).flatten();
         let Some(mount) = mount else { return Vec::new() };
         let mut calls =
-            control::status(mount.device).map(|status| status.running).unwrap_or_default();
+            daemon_client::status(mount.device).map(|status| status.running).unwrap_or_default();
         calls.retain(|call| {
             filter.has_caller(Some(call.uid), call.workload.pod.as_ref())
                 && filter.has_file(&RawName::new(&mount.mountpoint), &call.path)

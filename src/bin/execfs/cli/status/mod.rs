@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 
 use super::output;
-use crate::daemon::registry;
+use crate::daemon_client;
 use crate::host::consumer::{Consumer, discover};
 use crate::host::features::{FEATURES, Feature};
 use crate::host::mount_status::{HostMounts, MountStatus};
@@ -58,7 +58,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     if reports.is_empty() {
         let step = "run `execfs doctor` to see whether one is needed, and where";
-        return Err(registry::no_mount(dir.as_deref()).next(step));
+        return Err(daemon_client::no_mount(dir.as_deref()).next(step));
     }
     Ok(output::exit_status(is_up))
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::daemon::client::DaemonClient;
+use crate::daemon_client::DaemonClient;
 use crate::doctor::calls::HungCall;
 use crate::doctor::snapshot::{DeadBind, GrantedFile, MountFacts};
 use crate::exec::SourceView;

@@ -15,7 +15,7 @@ use crate::host::timeout::{SCAN_TIMEOUT, in_child};
 use crate::model::{Context, Error, RawName, Result, Uid};
 use crate::plugin::{Kind, ReplyStream, Secrets, reply};
 use crate::proc::Process;
-use crate::sys::child::{self, Limits, Namespaces, Privileges, Streams};
+use crate::run_as::{self, Limits, Namespaces, Privileges, Streams};
 use crate::sys::mountinfo;
 
 /// A good reply is some tens of bytes.
@@ -53,7 +53,7 @@ pub fn run(
         let input = reply::prepare_call(kind, command.env_clear().envs(variables), verb);
         let merges_stderr = reply::stream(kind) == ReplyStream::Combined;
         let streams = Streams { input, merges_stderr };
-        Ok((plugin.clone(), child::run_as(&namespaces, &privileges, command, streams, limits)?))
+        Ok((plugin.clone(), run_as::run_as(&namespaces, &privileges, command, streams, limits)?))
     };
 
     let has_label = process.read("attr/current").ok() != fs::read("/proc/self/attr/current").ok();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use crate::daemon::registry;
+use crate::daemon_client;
 use crate::host::mount_table::{FsPath, MountTable};
 use crate::model::Device;
 use crate::sys::mountinfo::Mount;
@@ -58,7 +58,7 @@ pub struct BindMatcher<'a> {
 impl<'a> BindMatcher<'a> {
     pub fn new(target: MountTarget<'a>, host: &MountTable) -> Self {
         let covered = host.fs_path_beneath(target.mountpoint);
-        Self { target, covered, unrelated: registry::devices_elsewhere(target.mountpoint) }
+        Self { target, covered, unrelated: daemon_client::devices_elsewhere(target.mountpoint) }
     }
 
     /// Where `mount` shows the directory that the target covers.

@@ -7,7 +7,7 @@ use crate::plugin::Defect;
 use crate::plugin::go_json::Json;
 use crate::plugin::reply::Reply;
 use crate::plugin::settings::ConfiguredPlugin;
-use crate::sys::child::RunStatus;
+use crate::run_as::RunStatus;
 
 /// The specification's error code for a `cniVersion` that the plugin lacks.
 const INCOMPATIBLE_VERSION: u64 = 1;

@@ -4,7 +4,7 @@ use crate::model::Cause;
 use crate::plugin::Defect;
 use crate::plugin::go_json::Json;
 use crate::plugin::reply::Reply;
-use crate::sys::child::RunStatus;
+use crate::run_as::RunStatus;
 
 /// A key, what its value must be, and the test of that.
 type Field = (&'static str, &'static str, fn(Json) -> bool);

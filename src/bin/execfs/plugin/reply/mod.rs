@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 
 use super::{Defect, Kind, Secrets};
 use crate::model::{Cause, RawName};
-use crate::sys::child::{Limits, RunStatus};
+use crate::run_as::{Limits, RunStatus};
 
 const LONGEST_QUOTE: usize = 200;
 

@@ -1,14 +1,14 @@
 //! Becoming another process: its cgroups, namespaces, root, ids and capabilities.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
-use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::unistd::{self, Gid, Uid};
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+use rustix::io::Errno;
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 
 use crate::model::{Context, Credentials, Result};
 use crate::sys::status_words;
@@ -77,26 +77,29 @@ impl Privileges {
         }
     }
 
-    fn set_ids(&self) -> nix::Result<()> {
+    fn set_ids(&self) -> io::Result<()> {
         let ([uid, euid, suid], [gid, egid, sgid]) = (self.uids, self.gids);
         // The steps that follow still need root's capabilities.
-        const NO_SETUID_FIXUP: libc::c_ulong = 1 << 2;
-        prctl_integers(libc::PR_SET_SECUREBITS, NO_SETUID_FIXUP, 0)?;
+        thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
         unistd::setgroups(&self.groups)?;
         unistd::setresgid(gid, egid, sgid)?;
         unistd::setresuid(uid, euid, suid)?;
-        prctl_integers(libc::PR_SET_SECUREBITS, 0, 0)
+        Ok(thread::set_capabilities_secure_bits(CapabilitiesSecureBits::empty())?)
     }
 
-    fn set_capabilities(&self) -> nix::Result<()> {
-        let members = |set: u64| (0..64).filter(move |bit| set >> bit & 1 == 1);
+    fn set_capabilities(&self) -> io::Result<()> {
+        let members = |set: u64| {
+            let each = (0..64).map(|bit| 1 << bit);
+            each.filter(move |member| set & member != 0).map(CapabilitySet::from_bits_retain)
+        };
         // Root regains its bounding set at exec, unless securebits that /proc does not show forbid
         // it. So take the case that gives less.
         let is_root = self.uids.iter().any(|uid| uid.is_root());
         let bounding = if is_root { self.bounding & self.permitted } else { self.bounding };
         for capability in members(!bounding) {
-            match prctl_integers(libc::PR_CAPBSET_DROP, capability, 0) {
-                Err(Errno::EINVAL) => break,
+            match thread::remove_capability_from_bounding_set(capability) {
+                // The kernel has no more capabilities.
+                Err(Errno::INVAL) => break,
                 result => result?,
             }
         }
@@ -105,14 +108,15 @@ impl Privileges {
             permitted: CapabilitySet::from_bits_retain(self.permitted),
             inheritable: CapabilitySet::from_bits_retain(self.inheritable & bounding),
         };
-        set_capabilities(None, sets).map_err(crate::sys::nix_errno)?;
-        let ambient = |operation: libc::c_int, capability| {
-            prctl_integers(libc::PR_CAP_AMBIENT, operation.unsigned_abs().into(), capability)
-        };
-        ambient(libc::PR_CAP_AMBIENT_CLEAR_ALL, 0)?;
-        members(self.ambient & bounding)
-            .try_for_each(|capability| ambient(libc::PR_CAP_AMBIENT_RAISE, capability))?;
-        if self.no_new_privs { prctl::set_no_new_privs() } else { Ok(()) }
+        thread::set_capabilities(None, sets)?;
+        thread::clear_ambient_capability_set()?;
+        members(self.ambient & bounding).try_for_each(|capability| {
+            thread::configure_capability_in_ambient_set(capability, true)
+        })?;
+        if self.no_new_privs {
+            prctl::set_no_new_privs()?;
+        }
+        Ok(())
     }
 }
 
@@ -133,14 +137,4 @@ pub(super) fn enter(target: &Namespaces, privileges: &Privileges) -> Result<()> 
     // Our descriptors lead out of its root, so it must not be able to trace us.
     prctl::set_dumpable(false).cannot("forbid tracing")?;
     privileges.set_capabilities().cannot("take its capabilities")
-}
-
-fn prctl_integers(
-    option: libc::c_int,
-    first: libc::c_ulong,
-    second: libc::c_ulong,
-) -> nix::Result<()> {
-    const UNUSED: libc::c_ulong = 0;
-    // SAFETY: the options that are used here take only integers.
-    Errno::result(unsafe { libc::prctl(option, first, second, UNUSED, UNUSED) }).map(drop)
 }

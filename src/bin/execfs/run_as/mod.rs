@@ -1,5 +1,7 @@
 //! Running a program as another process would, with limits on its time and output.
 
+mod enter;
+
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -11,10 +13,10 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, pipe2};
 use serde::{Deserialize, Serialize};
 
-use super::enter::{Namespaces, Privileges, enter};
-use super::fork::run_with_timeout;
-use super::wait::{ReadEnd, read_until, wait_until};
 use crate::model::{Context, Result, reason};
+use crate::sys::child::{ReadEnd, read_until, run_with_timeout, wait_until};
+use enter::enter;
+pub use enter::{Namespaces, Privileges};
 
 #[derive(Clone, Copy)]
 pub struct Limits {

@@ -1,13 +1,21 @@
-//! The two uses of fork(2).
+//! Child processes, for work that may never end.
+//!
+//! A thread that waits on a stalled FUSE mount may ignore SIGKILL, and then its process cannot
+//! exit. So such work runs in a child, which the parent leaves behind after a timeout.
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::statfs::statfs;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -16,7 +24,6 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::wait::{ReadEnd, read_until, wait_until};
 use crate::sys::send_json;
 
 /// In a child of [`run_with_timeout`], the pipe for its result.
@@ -126,6 +133,68 @@ pub fn statfs_with_timeout(timeout: Duration, path: &Path) -> io::Result<Option<
 fn abandon(child: Pid) {
     _ = kill(child, Signal::SIGKILL);
     _ = waitpid(child, Some(WaitPidFlag::WNOHANG));
+}
+
+/// Starts a child that gets SIGTERM when this thread ends, even by SIGKILL.
+pub fn spawn_dependent(command: &mut Command) -> io::Result<Child> {
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGTERM)?)) }.spawn()
+}
+
+/// What `command` prints, unless it fails to start, takes too long or prints more than 1 MiB.
+/// This starts no thread, so `run_with_timeout` still works afterwards.
+pub fn stdout_with_timeout(command: &mut Command, timeout: Duration) -> Option<Vec<u8>> {
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().ok()?;
+    let read = read_until(Instant::now() + timeout, 1 << 20, child.stdout.take()?);
+    _ = child.kill();
+    _ = child.wait();
+    read.ok().and_then(|(bytes, end)| (end == ReadEnd::Eof).then_some(bytes))
+}
+
+/// Polls `done`, and returns whether it became true in time.
+pub fn wait_until(timeout: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
+    let mut pause = Duration::from_micros(250);
+    while !done() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(pause);
+        pause = Duration::from_millis(10).min(pause * 2);
+    }
+    true
+}
+
+#[derive(PartialEq)]
+pub enum ReadEnd {
+    Eof,
+    TimedOut,
+    TooLong,
+}
+
+/// Reads until the pipe is closed, the time is up, or there are more than `limit` bytes.
+pub fn read_until(
+    deadline: Instant,
+    limit: usize,
+    mut pipe: impl Read + AsFd,
+) -> io::Result<(Vec<u8>, ReadEnd)> {
+    let mut bytes = Vec::new();
+    let mut chunk = [0; 8192];
+    while bytes.len() <= limit {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let left = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
+        match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left) {
+            Ok(0) => return Ok((bytes, ReadEnd::TimedOut)),
+            Ok(_) => match pipe.read(&mut chunk)? {
+                0 => return Ok((bytes, ReadEnd::Eof)),
+                length => bytes.extend(chunk.iter().take(length)),
+            },
+            Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok((bytes, ReadEnd::TooLong))
 }
 
 #[cfg(test)]
