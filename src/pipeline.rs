@@ -45,7 +45,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nix::sys::epoll::EpollTimeout;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
@@ -107,7 +106,7 @@ impl Pipeline {
     ) -> io::Result<Arc<Self>> {
         let pipeline = Arc::new(Self {
             processes: Processes::new()?,
-            inspector: Inspector { mount, protocol: kind.protocol(), reads_memory },
+            inspector: Inspector::new(mount, kind, reads_memory),
             deduplicator: Deduplicator::new(Arc::clone(&log)),
             denied: DeniedLines::new(Arc::clone(&log)),
             log,
@@ -123,7 +122,7 @@ impl Pipeline {
             // The first perf event on a host is slow to open, and no caller should wait for that.
             this.processes.confirms_starts();
             loop {
-                this.handle_events(EpollTimeout::NONE);
+                this.handle_events();
             }
         })?;
         Ok(pipeline)
@@ -164,7 +163,7 @@ impl Pipeline {
         self.on_pool(owner, &call, Self::read_and_answer);
         self.processes.wake_soon();
         // No caller can block these reads, and they fill the time that a pool thread needs to wake.
-        request.caller.load();
+        request.caller.identity();
         if request.kind.may_start() {
             request.caller.oom_counter();
         }
@@ -207,6 +206,8 @@ impl Pipeline {
             }
         };
         let args = self.inspector.read_args(request, execve)?;
+        // Before the ids, which the worker may still be reading.
+        request.caller.exe();
         if request.is_passed_check()
             || self.inspector.leaves_line_to_later_request(request, &args)?
             || self.continues_earlier_call(request)
@@ -258,7 +259,8 @@ impl Pipeline {
         let owner = call.lock().attempt.owner_of_plugin();
         let permit = self.processes.permit(owner).or_else(|| {
             // On a busy host, the share may be held by processes that have long ended.
-            self.handle_events(EpollTimeout::ZERO);
+            self.look_for_ended_processes();
+            self.advance_all();
             self.processes.permit(owner)
         });
         let thread = request.caller.thread()?.id;
@@ -544,13 +546,23 @@ impl Pipeline {
     // What moves calls on.
 
     /// Waits for a process to end or the timer to tick, and then takes every step that is due.
-    fn handle_events(self: &Arc<Self>, timeout: EpollTimeout) {
-        for number in self.processes.wait(timeout) {
+    fn handle_events(self: &Arc<Self>) {
+        for number in self.processes.wait() {
             let call = self.calls.lock().get(&number).cloned();
             call.into_iter().for_each(|call| call.lock().mark_ended(DEADLINE));
         }
         if self.advance_all() {
             self.processes.wake_soon();
+        }
+    }
+
+    /// For a thread that cannot wait until the `calls` thread has got to their events.
+    fn look_for_ended_processes(&self) {
+        for call in self.all_calls() {
+            let mut call = call.lock();
+            if call.process.as_ref().is_some_and(|process| self.processes.has_ended(process)) {
+                call.mark_ended(DEADLINE);
+            }
         }
     }
 

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
+use nix::sys::statfs::fstatfs;
 
 use super::bad_end::CallContext;
 use super::call::Verdict;
@@ -17,7 +18,7 @@ use crate::exec::error::{ExecError, FilesystemRefusal};
 use crate::exec::predict::{self, FirstLook, Prediction};
 use crate::exec::{ExecContext, SourceView};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, RawName, Uid};
-use crate::plugin::Protocol;
+use crate::plugin::{Kind, Protocol};
 use crate::policy::View;
 use crate::proc::syscall::{ExecArgs, ExecCall};
 use crate::sys::file;
@@ -27,6 +28,7 @@ pub struct Inspector {
     pub protocol: &'static Protocol,
     /// False under `--no-caller-memory`.
     pub reads_memory: bool,
+    source_may_fix_modes: OnceLock<Option<&'static str>>,
 }
 
 /// What an inspection has found.
@@ -39,6 +41,11 @@ pub struct Finding {
 }
 
 impl Inspector {
+    pub fn new(mount: Arc<dyn SourceView>, kind: Kind, reads_memory: bool) -> Self {
+        let source_may_fix_modes = OnceLock::new();
+        Self { mount, protocol: kind.protocol(), reads_memory, source_may_fix_modes }
+    }
+
     pub fn read_args(&self, request: &Request, execve: ExecCall) -> io::Result<ExecArgs> {
         if !self.reads_memory {
             return Ok(ExecArgs::default());
@@ -103,7 +110,9 @@ impl Inspector {
                 predict::failed_at(path, error.clone()).diagnosis
             }
             (ExecRequest::Getattr(view), _) => {
-                predict::refused(view, credentials(request)?, path, &target).diagnosis
+                let refusal = predict::refusal(view, credentials(request)?, path, &target);
+                predict::failed_at(path, refusal.on_filesystem(self.source_may_fix_modes()))
+                    .diagnosis
             }
             (ExecRequest::LookupFailed(errno) | ExecRequest::OpenFailed(errno), _) => {
                 failed_in_source(path, *errno)
@@ -172,6 +181,11 @@ impl Inspector {
     ) -> Prediction {
         let workload = Some(request.caller.workload());
         predict(&ExecContext { credentials, workload, root, cwd, served: &[&*self.mount] })
+    }
+
+    fn source_may_fix_modes(&self) -> Option<&'static str> {
+        let ask = || predict::may_fix_modes(&fstatfs(self.mount.source()).ok()?);
+        *self.source_may_fix_modes.get_or_init(ask)
     }
 
     /// Whether the request is about a directory on the way to the file.

@@ -109,7 +109,7 @@ impl Processes {
         Some(CallProcess { pidfd, started, ended: None, subscription, start, _permit: permit })
     }
 
-    /// What [`Self::wait`] would report of `process`, for a daemon that is about to stop.
+    /// What [`Self::wait`] reports of `process`, asked directly.
     pub fn has_ended(&self, process: &CallProcess) -> bool {
         match self.pidfds_have_status {
             true => process.exit_status().is_some(),
@@ -126,10 +126,10 @@ impl Processes {
     }
 
     /// The calls whose process has ended, which after a tick may be none.
-    pub fn wait(&self, timeout: EpollTimeout) -> Vec<CallNumber> {
+    pub fn wait(&self) -> Vec<CallNumber> {
         let mut events = [EpollEvent::empty(); 256];
         loop {
-            let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+            let count = self.epoll.wait(&mut events, EpollTimeout::NONE).unwrap_or(0);
             let (mut ended, mut has_ticked) = (Vec::new(), false);
             for event in events.iter().take(count) {
                 match event.data() {
@@ -139,7 +139,7 @@ impl Processes {
                     call => ended.push(CallNumber(call)),
                 }
             }
-            if has_ticked || !ended.is_empty() || timeout != EpollTimeout::NONE {
+            if has_ticked || !ended.is_empty() {
                 return ended;
             }
         }

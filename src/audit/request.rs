@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 
+use crate::exec::access;
 use crate::exec::error::ExecError;
 use crate::model::Perms;
 use crate::policy::{View, verdict};
@@ -114,6 +115,6 @@ impl Request {
         let ExecRequest::Getattr(view) = &self.kind else { return false };
         let own = self.caller.identity().map(|identity| identity.credentials.clone());
         let credentials = own.unwrap_or_else(|| self.caller.credentials());
-        verdict::check(&view.shown, &credentials, Perms::EXECUTE).allowed
+        access::verdict(view, &credentials, Perms::EXECUTE).allowed
     }
 }

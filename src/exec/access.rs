@@ -5,7 +5,24 @@ use std::path::Path;
 use super::error::ExecError;
 pub use super::error::Refusal;
 use crate::model::{Credentials, FileKind, InodePerms, Perms, Uid};
-use crate::policy::{View, verdict};
+use crate::policy::View;
+use crate::policy::verdict::{self, Verdict};
+
+/// The kernel's answer to `caller`, also where that has capabilities in a user namespace.
+pub fn verdict(view: &View, caller: &Credentials, want: Perms) -> Verdict {
+    let inode = &view.shown;
+    match caller
+        .user_namespace
+        .as_ref()
+        .filter(|namespace| namespace.maps(inode.owner, inode.group))
+    {
+        Some(namespace) => {
+            let capabilities = namespace.capabilities;
+            verdict::check(inode, &Credentials { capabilities, ..caller.clone() }, want)
+        }
+        None => verdict::check(inode, caller, want),
+    }
+}
 
 /// `refused` is the error unless a grant for another pod or unit would have let `caller` in.
 fn check(
@@ -15,7 +32,7 @@ fn check(
     wanted: &Path,
     refused: fn(Refusal) -> ExecError,
 ) -> Result<(), ExecError> {
-    if verdict::check(&view.shown, caller, want).allowed {
+    if verdict(view, caller, want).allowed {
         return Ok(());
     }
     Err(match view.other_workload.clone().filter(|other| other.gives.contains(want)) {

@@ -64,6 +64,8 @@ pub enum ExecError {
     SymlinkLoop,
     ProtectedSymlink,
     NotExecutable(Mode),
+    /// The same on a filesystem of this kind, where `chmod` may have no effect.
+    FixedMode(Mode, &'static str),
     NoSearch(Refusal),
     NoPermission(Refusal),
     Unreadable(Refusal),
@@ -146,6 +148,14 @@ impl ExecError {
             .then(|| Self::FilesystemRefuses { by, errno: errno.into() })
     }
 
+    /// The same error on a `filesystem` that may set every mode by its own options.
+    pub fn on_filesystem(self, filesystem: Option<&'static str>) -> Self {
+        match (self, filesystem) {
+            (Self::NotExecutable(mode), Some(filesystem)) => Self::FixedMode(mode, filesystem),
+            (error, _) => error,
+        }
+    }
+
     /// The cause, when it is the program itself that has this error, and what execve returns.
     pub fn code(&self) -> (Cause, Option<ErrnoName>) {
         use ErrnoName::*;
@@ -161,7 +171,7 @@ impl ExecError {
             Self::NameTooLong => (Cause::NameTooLong, Some(Enametoolong)),
             Self::SymlinkLoop => (Cause::SymlinkLoop, Some(Eloop)),
             Self::ProtectedSymlink => (Cause::ProtectedSymlink, Some(Eacces)),
-            Self::NotExecutable(_) => (Cause::NotExecutable, Some(Eacces)),
+            Self::NotExecutable(_) | Self::FixedMode(..) => (Cause::NotExecutable, Some(Eacces)),
             Self::NoSearch(_) => (Cause::NoSearch, Some(Eacces)),
             Self::NoPermission(_) => (Cause::NoPermission, Some(Eacces)),
             Self::Unreadable(_) => (Cause::UnreadableScript, None),

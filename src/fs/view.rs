@@ -19,7 +19,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use lru::LruCache;
 use nix::Result;
@@ -61,7 +61,7 @@ pub struct NodeAttrs {
 
 /// The permissions of the nodes that were asked about last. One exec asks about its file six times,
 /// and each time the ACL would have to be read again.
-pub struct RecentPerms(Mutex<LruCache<NodeId, (Stat, InodePerms)>>);
+pub struct RecentPerms(Mutex<LruCache<NodeId, (Stat, InodePerms, Instant)>>);
 
 impl RecentPerms {
     const CAPACITY: NonZeroUsize = NonZeroUsize::new(16).unwrap();
@@ -73,9 +73,13 @@ impl RecentPerms {
         Self(Mutex::new(LruCache::new(Self::CAPACITY)))
     }
 
-    /// `stat` has just been read from `fd`. Any change of the ACL would have changed its ctime.
+    /// `stat` has just been read from `fd`. Any change of the ACL would have changed its ctime. In
+    /// case a filesystem forgets that, nothing is kept for longer than the kernel keeps it.
     fn of(&self, node: NodeId, fd: impl AsFd, stat: &Stat) -> Result<InodePerms> {
-        if let Some((_, perms)) = self.0.lock().get(&node).filter(|(known, _)| known == stat) {
+        if let Some((known, perms, since)) = self.0.lock().get(&node)
+            && known == stat
+            && since.elapsed() < CACHE_TIME
+        {
             return Ok(perms.clone());
         }
         let is_fine =
@@ -83,7 +87,7 @@ impl RecentPerms {
         let is_settled = is_fine && stat.changed.elapsed().is_ok_and(|age| age > Self::SETTLED);
         let perms = file::inode_perms_with(fd, stat)?;
         if is_settled {
-            self.0.lock().put(node, (*stat, perms.clone()));
+            self.0.lock().put(node, (*stat, perms.clone(), Instant::now()));
         }
         Ok(perms)
     }

@@ -1,5 +1,7 @@
 //! The ids and capabilities of a calling process.
 
+use std::ops::Range;
+
 use super::acl::Principal;
 use super::{Gid, Pid, RawName, Uid};
 
@@ -31,13 +33,32 @@ pub struct Credentials {
     pub groups: Vec<Gid>,
     /// Those that count on the host's files: none, for a process in another user namespace.
     pub capabilities: Capabilities,
+    /// Set for a process that has capabilities in another user namespace. This only explains what
+    /// the kernel does, and the daemon gives nobody access because of it.
+    pub user_namespace: Option<Box<UserNamespace>>,
+}
+
+/// Capabilities that count on the files whose owner and group are both mapped into a namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct UserNamespace {
+    pub capabilities: Capabilities,
+    /// As the host numbers them.
+    pub uids: Vec<Range<u64>>,
+    pub gids: Vec<Range<u64>>,
+}
+
+impl UserNamespace {
+    pub fn maps(&self, owner: Uid, group: Gid) -> bool {
+        let has = |ids: &[Range<u64>], id: u32| ids.iter().any(|range| range.contains(&id.into()));
+        has(&self.uids, owner.0) && has(&self.gids, group.0)
+    }
 }
 
 impl Credentials {
     /// No supplementary groups, and the capabilities that such a user has by default.
     pub fn plain(uid: Uid, gid: Gid) -> Self {
         let capabilities = if uid == Uid::ROOT { Capabilities::ALL } else { Capabilities::NONE };
-        Self { uid, gid, groups: Vec::new(), capabilities }
+        Self { uid, gid, groups: Vec::new(), capabilities, user_namespace: None }
     }
 
     pub fn is(&self, principal: Principal) -> bool {
@@ -86,7 +107,9 @@ pub struct Workload {
 impl Workload {
     /// The pod or the service, which outlasts its processes. Each login has a new scope.
     pub fn lasting_name(&self) -> Option<&RawName> {
-        self.pod.as_ref().or(self.unit.as_ref().filter(|it| it.as_bytes().ends_with(b".service")))
+        self.pod
+            .as_ref()
+            .or(self.unit.as_ref().filter(|unit| unit.as_bytes().ends_with(b".service")))
     }
 
     /// The length of all its names.

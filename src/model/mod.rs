@@ -11,7 +11,7 @@ mod quota;
 mod raw_name;
 
 pub use acl::Acl;
-pub use caller::{Caller, Capabilities, Credentials, Requester, Workload};
+pub use caller::{Caller, Capabilities, Credentials, Requester, UserNamespace, Workload};
 pub use diagnosis::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
 pub use error::{Context, Error, Result, reason};
 pub use ids::{Device, Gid, Pid, Uid};

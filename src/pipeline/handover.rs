@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{DEADLINE, Pipeline};
+use super::Pipeline;
 use crate::audit::call::{Attempt, Call, ExecProcess, Note, SavedCall, State};
 use crate::audit::inspect::Unknown;
 use crate::log::record::NO_ID;
@@ -28,13 +28,7 @@ impl Pipeline {
     /// request may be noticed after this.
     pub fn drain(self: &Arc<Self>) {
         *self.last_deadline.lock() = Some(Instant::now() + STOP_DEADLINE);
-        for call in self.all_calls() {
-            let mut call = call.lock();
-            // The `calls` thread may have taken the event, and not have got to this call yet.
-            if call.process.as_ref().is_some_and(|process| self.processes.has_ended(process)) {
-                call.mark_ended(DEADLINE);
-            }
-        }
+        self.look_for_ended_processes();
         wait_until(STOP_DEADLINE, || !self.advance_all());
         *self.last_deadline.lock() = Some(Instant::now());
         self.advance_all();

@@ -34,7 +34,7 @@ fn check_status(input: &[u8]) {
     assert_eq!(Identity::parse(&status), Identity::parse(STATUS.as_bytes()));
 
     let Some(identity) = Identity::parse(input) else { return };
-    let Credentials { uid, gid, groups, capabilities } = &identity.credentials;
+    let Credentials { uid, gid, groups, capabilities, .. } = &identity.credentials;
     let mut status = format!("Tgid: {}\nUid: 0 0 0 {uid}\nGid: 0 0 0 {gid}\n", identity.process);
     _ = write!(status, "CapEff: {:x}\nGroups:", capabilities.0);
     groups.iter().for_each(|group| _ = write!(status, " {group}"));

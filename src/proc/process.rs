@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -10,7 +11,7 @@ use nix::sys::stat::Mode;
 
 use super::cgroup::Container;
 use super::workload;
-use crate::model::{Capabilities, Credentials, Gid, Pid, RawName, Uid, Workload};
+use crate::model::{Capabilities, Credentials, Gid, Pid, RawName, Uid, UserNamespace, Workload};
 use crate::sys::mountinfo::{self, Mount};
 use crate::sys::{file, status_words};
 
@@ -38,6 +39,7 @@ impl Identity {
             gid: field("Gid:")?.nth(3)?.parse::<Gid>().ok()?,
             groups: field("Groups:")?.map(str::parse).collect::<Result<_, _>>().ok()?,
             capabilities: Capabilities(u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?),
+            user_namespace: None,
         };
         Some(Self { process: field("Tgid:")?.next()?.parse().ok()?, credentials })
     }
@@ -99,15 +101,28 @@ impl Process {
     pub fn identity(&self) -> io::Result<Identity> {
         let mut identity =
             Identity::parse(&self.read_record("status")?).ok_or(io::ErrorKind::InvalidData)?;
-        let capabilities = &mut identity.credentials.capabilities;
-        if *capabilities != Capabilities::NONE && !self.shares_our_namespace("user") {
-            *capabilities = Capabilities::NONE;
+        let credentials = &mut identity.credentials;
+        if credentials.capabilities != Capabilities::NONE && !self.shares_our_namespace("user") {
+            let capabilities = std::mem::take(&mut credentials.capabilities);
+            let (uids, gids) = (self.mapped_ids("uid_map"), self.mapped_ids("gid_map"));
+            credentials.user_namespace = Some(Box::new(UserNamespace { capabilities, uids, gids }));
         }
         Ok(identity)
     }
 
     pub fn parent(&self) -> Option<Pid> {
         status_words(&self.read_record("status").ok()?, "PPid:")?.next()?.parse().ok()
+    }
+
+    /// Each line of `map` has the first id inside the namespace, the first one here, and a count.
+    fn mapped_ids(&self, map: &str) -> Vec<Range<u64>> {
+        let text = self.read(map).unwrap_or_default();
+        let range = |line: &str| {
+            let mut numbers = line.split_ascii_whitespace().skip(1).map(str::parse::<u32>);
+            let (first, count) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+            Some(first.into()..u64::from(first) + u64::from(count))
+        };
+        String::from_utf8_lossy(&text).lines().filter_map(range).collect()
     }
 
     /// `kind` is a name in `/proc/PID/ns`. On a kernel without that kind, both links are missing.
@@ -153,6 +168,7 @@ mod tests {
             gid: Gid(8),
             groups: vec![Gid(9), Gid(10)],
             capabilities: Capabilities::DAC_OVERRIDE,
+            user_namespace: None,
         };
         assert_eq!(Identity::parse(status), Some(Identity { process: Pid(7), credentials }));
     }

@@ -4,18 +4,22 @@ use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use nix::sys::statfs::fstatfs;
+use nix::sys::statvfs::FsFlags;
+
 use super::kernel_settings;
 use super::node::{ExecFile, inspection_failed};
 use super::prediction::Result;
 use super::security::Operation;
 use super::walk::Walker;
 
+use crate::exec::access;
 use crate::exec::error::{ExecError, FailedPath, FileRole};
 use crate::exec::format::elf::{self, Program};
 use crate::exec::format::script::Shebang;
 use crate::exec::format::{self, Architecture, Contents, FileHeaders, Format, FormatError};
-use crate::model::{Credentials, Perms, RawName};
-use crate::policy::{View, verdict};
+use crate::model::{Credentials, Mode, Perms, RawName, Uid};
+use crate::policy::View;
 use crate::sys::file;
 
 /// The kernel examines a program and at most this many interpreters.
@@ -64,7 +68,7 @@ pub fn exec_binprm<'a>(
     let program = file.subject.clone();
     walker
         .check_security(file.object(), Operation::Run)
-        .map_err(|it| program.clone().with_error(it))?;
+        .map_err(|problem| program.clone().with_error(problem))?;
     let mut role = FileRole::Program;
     // What goes wrong after the start counts only if execve itself succeeds.
     let mut later: Result<()> = Ok(());
@@ -79,6 +83,7 @@ pub fn exec_binprm<'a>(
                     let checked = walker.check_security(mapped.object(), Operation::Map);
                     checked.map_err(|problem| mapped.subject.clone().with_error(problem))?;
                 }
+                walker.record_ignored_privileges(&file);
                 return Ok(Some(Started { file, elf, role, loader, script }));
             }
             Binfmt::Preloaded { reads_file: false } => return later.map(|()| None),
@@ -120,14 +125,31 @@ pub fn first_look(root: BorrowedFd, caller: &Credentials, view: &View, file: &Fi
     match FileHeaders::of(file).and_then(|contents| format::identify(&contents)) {
         Ok(Format::Elf(Program {
             architecture: Architecture::HOST, loader, error: None, ..
-        })) if loader.as_ref().is_none_or(exists) => FirstLook::Elf,
+        })) if loader.as_ref().is_none_or(exists) && privileges_gained(file, caller).is_none() => {
+            FirstLook::Elf
+        }
         Ok(Format::Script(Shebang { interpreter, is_crlf: false, .. }))
-            if verdict::check(&view.shown, caller, Perms::READ).allowed && exists(&interpreter) =>
+            if access::verdict(view, caller, Perms::READ).allowed && exists(&interpreter) =>
         {
             FirstLook::Script
         }
         _ => FirstLook::Doubtful,
     }
+}
+
+/// What `caller` gains by running the program `file` where that lies, as a message names it.
+pub fn privileges_gained(file: &File, caller: &Credentials) -> Option<&'static str> {
+    let mut stat = file::stat(file).ok()?;
+    let unless_own = |is_own, bit| if is_own { 0 } else { bit };
+    let changes_an_id = unless_own(stat.owner == caller.uid, libc::S_ISUID)
+        | unless_own(stat.group == caller.gid, libc::S_ISGID);
+    stat.mode = Mode::new(stat.mode.bits() & (changes_an_id | 0o777));
+    // Root has every capability that a file could give.
+    if caller.uid == Uid::ROOT && stat.mode.bits() & changes_an_id == 0 {
+        return None;
+    }
+    let is_nosuid = || fstatfs(file).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOSUID));
+    file::privileges(file, &stat).filter(|_| !is_nosuid())
 }
 
 fn binfmt(file: &File, name: &RawName) -> std::result::Result<Binfmt, ExecError> {

@@ -23,8 +23,9 @@ use crate::model::{Credentials, RawName};
 use crate::policy::View;
 use crate::sys::file;
 use crate::sys::mountinfo::Mount;
-pub use binprm::{FirstLook, Started, exec_binprm, first_look};
+pub use binprm::{FirstLook, Started, exec_binprm, first_look, privileges_gained};
 pub use node::ExecFile;
+pub use other_filesystem::may_fix_modes;
 pub use prediction::{Prediction, Result, StepResult, WalkStep};
 pub use security::{CheckedFile, Operation, SecurityModule};
 pub use walk::Walker;
@@ -52,11 +53,11 @@ pub fn missing(mount: &dyn SourceView, path: &Path, target: &Path) -> Prediction
     failed_at(path, missing::from_directory(directory.as_ref(), path == target))
 }
 
-/// An exec of `target` that the kernel refuses at `path`, whose permissions are `view`.
-pub fn refused(view: &View, caller: &Credentials, path: &Path, target: &Path) -> Prediction {
+/// Why the kernel refuses an exec of `target` at `path`, whose permissions are `view`.
+pub fn refusal(view: &View, caller: &Credentials, path: &Path, target: &Path) -> ExecError {
     let check = if path == target { access::execute } else { access::search };
     let changed = || ExecError::InspectionFailed("its permissions changed during the exec".into());
-    failed_at(path, check(view, caller, target).err().unwrap_or_else(changed))
+    check(view, caller, target).err().unwrap_or_else(changed)
 }
 
 /// The rest of an execve whose OPEN of `path` on the mount has succeeded.

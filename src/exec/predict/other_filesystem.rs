@@ -1,6 +1,7 @@
 //! Filesystems whose own server decides who may do what, whatever the modes say.
 
 use nix::errno::Errno;
+use nix::sys::statfs::Statfs;
 use nix::unistd::geteuid;
 
 use crate::exec::error::{ExecError, FilesystemRefusal};
@@ -22,6 +23,21 @@ pub fn check_mount_owner(mount: &Mount, caller: &Credentials) -> Result<(), Exec
 /// Without `default_permissions`, the kernel checks only that a program has some execute bit.
 pub fn ignores_modes(mount: &Mount) -> bool {
     mount.fuse.is_some_and(|fuse| !fuse.default_permissions)
+}
+
+/// The name of `filesystem`, if it is of a kind whose modes often come from its mount options.
+pub fn may_fix_modes(filesystem: &Statfs) -> Option<&'static str> {
+    const FUSE: u32 = 0x6573_5546;
+    const FAT: u32 = 0x4d44;
+    const EXFAT: u32 = 0x2011_bab0;
+    const CIFS: u32 = 0xff53_4d42;
+    const SMB2: u32 = 0xfe53_4d42;
+    match filesystem.filesystem_type().0 as u32 {
+        FUSE => Some("FUSE"),
+        FAT | EXFAT => Some("FAT"),
+        CIFS | SMB2 => Some("CIFS"),
+        _ => None,
+    }
 }
 
 /// Makes a request as `caller`, since a FUSE server may answer each user differently.

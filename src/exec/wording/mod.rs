@@ -101,6 +101,20 @@ impl LocatedError {
     }
 }
 
+impl FailedPath {
+    /// The program starts, and may well work, but without its setuid bit or the like.
+    pub fn runs_without(&self, privileges: &str, grant: Option<String>) -> Diagnosis {
+        let detail = format!(
+            "{} runs with its caller's privileges alone: this mount is nosuid, so the kernel \
+             ignores its {privileges}.",
+            self.name()
+        );
+        let remedy = "If it needs more, have its caller run it outside the mount, or run the \
+                      caller with those privileges.";
+        Diagnosis { detail: Some(detail), remedy: Some(remedy.into()), ..Diagnosis::ok(grant) }
+    }
+}
+
 fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
     let name = subject.name();
     match problem {
@@ -146,6 +160,15 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
         ExecError::NotExecutable(mode) => (
             format!("{name} has mode {mode}, with no execute bit for anyone"),
             format!("Run {}; no grant makes such a file executable", subject.command("chmod +x")),
+        ),
+        ExecError::FixedMode(mode, filesystem) => (
+            format!(
+                "{name} has mode {mode}, with no execute bit for anyone, and is on a {filesystem} \
+                 filesystem, which may set modes by itself"
+            ),
+            "Give it an execute bit in that filesystem's mount options or settings, or move it to a \
+             local disk; chmod may fail there, or change nothing"
+                .into(),
         ),
         ExecError::NoSearch(refusal) => refused(subject, refusal, "search", ""),
         ExecError::NoPermission(refusal) => refused(subject, refusal, "execute", ""),

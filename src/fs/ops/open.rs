@@ -170,7 +170,7 @@ impl Filesystem {
         let uid = if stat.mode.is_writable_by_others() { Uid(UNUSED_ID) } else { stat.owner };
         let gid = Gid(UNUSED_ID);
         let writer =
-            Credentials { uid, gid, groups: Vec::new(), capabilities: Capabilities::FSETID };
+            Credentials { capabilities: Capabilities::FSETID, ..Credentials::plain(uid, gid) };
         let _guard =
             (uid != Uid::ROOT).then(|| CredentialsGuard::as_caller(&writer)).transpose().ok()?;
         let registered = self.connection.register_backing(read_only.as_ref().unwrap_or(file));

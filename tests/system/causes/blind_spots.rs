@@ -38,10 +38,3 @@ pub fn a_caller_outside_the_pid_namespace_is_unknown() {
     let line = &mount.wait_for(1, "exec")[0];
     assert_eq!(json!([line["uid"], line["pid"], line["cause"]]), json!([NOBODY, null, "unknown"]));
 }
-
-pub fn a_capability_in_a_user_namespace_is_not_counted() {
-    put(source(DRIVER), 0o011, SCRIPT);
-    let mount = Mount::beside(&[]);
-    assert!(sh(&format!("unshare --map-root-user mnt/{DRIVER}")).contains("Success"));
-    assert_eq!(mount.stop().last().unwrap()["cause"], "unreadable-script");
-}

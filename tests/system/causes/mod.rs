@@ -37,10 +37,10 @@ suite! {
         a_failed_download_is_named, an_interpreter_that_goes_bad_is_noticed,
         a_failure_is_not_hidden_by_the_callers_next_program, a_directory_in_a_drivers_place_is_always_logged;
     [Root] the_cache_settles_some_refusals, a_script_given_to_a_shell_is_only_read,
-        a_caller_outside_the_pid_namespace_is_unknown,
-        a_capability_in_a_user_namespace_is_not_counted;
+        a_caller_outside_the_pid_namespace_is_unknown;
     [Root] a_filesystem_that_decides_for_itself, a_symlink_that_only_the_host_can_follow,
-        an_installer_that_cannot_write, commands_that_env_runs;
+        an_installer_that_cannot_write, capabilities_in_a_user_namespace_count_for_mapped_files,
+        a_mode_that_chmod_cannot_change, commands_that_env_runs;
     [Root, Tool("cc")] libraries_as_glibc_finds_them, libraries_in_another_root, symbol_versions;
     [Root, Tool("cc"), Architecture("x86_64")] a_processor_level;
     [Root] a_call_that_runs_on_is_listed_and_then_hung, every_mount_is_shown;
@@ -48,6 +48,7 @@ suite! {
         the_oom_killer_is_told_from_a_time_limit;
     [Root, Linux(6, 15), Tool("cc")] a_bad_end_has_its_cause,
         libraries_are_read_without_roots_privileges;
+    [Root, Tool("setcap")] a_program_that_loses_its_privileges_says_so;
     [Root, Tool("musl-gcc")] libraries_as_musl_finds_them;
 }
 

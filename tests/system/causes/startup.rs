@@ -67,6 +67,17 @@ pub fn libraries_as_glibc_finds_them() {
     build("cc", &PROGRAMS);
     compare("bin/plain", &[], lacks("libouter.so"));
     compare("bin/plain", &[("LD_LIBRARY_PATH", "/absent:lib")], None);
+    compare("bin/plain", &[("LD_LIBRARY_PATH", "/absent;lib")], None);
+    for (mode, owner, failure) in [
+        ("4755", "0:0", lacks("libouter.so")),
+        ("2755", "0:0", lacks("libouter.so")),
+        ("6755", "1234:1234", None),
+    ] {
+        sh(&format!(
+            "cp bin/plain bin/privileged; chown {owner} bin/privileged; chmod {mode} bin/privileged"
+        ));
+        compare("bin/privileged", &[("LD_LIBRARY_PATH", "lib")], failure);
+    }
     compare("bin/rpath", &[], None);
     // A RUNPATH is not inherited.
     let verdict = compare("bin/runpath", &[], lacks("libinner.so"));
@@ -97,6 +108,7 @@ pub fn libraries_as_musl_finds_them() {
     build("musl-gcc", &PROGRAMS);
     compare("bin/plain", &[], lacks("libouter.so"));
     compare("bin/plain", &[("LD_LIBRARY_PATH", "lib")], None);
+    compare("bin/plain", &[("LD_LIBRARY_PATH", "/absent;lib")], lacks("libouter.so"));
     compare("bin/rpath", &[], None);
     // Unlike glibc, musl lets a library inherit a RUNPATH.
     compare("bin/runpath", &[], None);

@@ -149,3 +149,67 @@ pub fn an_installer_that_cannot_write() {
     sh("chown root source/*");
     assert!(installs());
 }
+
+pub fn a_mode_that_chmod_cannot_change() {
+    serve("source", SessionACL::All);
+    assert_ne!(finish(Command::new("chmod").args(["+x", "source/plain"])).code, Some(0));
+    let attempt = fails("plain", "not-executable", "EACCES");
+    let bare = attempt.make(&source(""));
+    for said in [bare, through(Mount::beside(&[]), &[attempt]).remove(0)] {
+        mentions(&said, "remedy", "mount options");
+        assert!(!said.to_string().contains("chmod +x"), "{said}");
+    }
+}
+
+/// `unshare --map-root-user` maps only the caller's own uid and gid.
+pub fn capabilities_in_a_user_namespace_count_for_mapped_files() {
+    let files = [
+        ("a/unreadable", 0o100, "1234:1234", "ok"),
+        ("a/refused", 0o010, "1234:1234", "ok"),
+        ("a/other-group", 0o100, "1234:0", "unreadable-script"),
+        ("a/other-owner", 0o700, "0:1234", "no-permission"),
+    ];
+    for (path, mode, owner, _) in files {
+        put(source(path), mode, SCRIPT);
+        sh(&format!("chown {owner} source/{path}"));
+    }
+    let mount = Mount::beside(&[]);
+    for (number, (path, _, _, cause)) in files.into_iter().enumerate() {
+        let mut command = Command::new("unshare");
+        let end =
+            as_user(STRANGER, || finish(command.arg("--map-root-user").arg(mount.path(path))));
+        assert_eq!(end.code == Some(0), cause == "ok", "{path}: {end:?}");
+        assert_eq!(mount.wait_for(number + 1, "exec")[number]["cause"], cause, "{path}");
+    }
+    assert_eq!(mount.stop().len(), files.len());
+}
+
+pub fn a_program_that_loses_its_privileges_says_so() {
+    let files = [
+        ("a/setuid", 0o4755, STRANGER, Some("setuid")),
+        ("a/setgid", 0o2755, STRANGER, Some("setgid")),
+        ("a/capable", 0o755, STRANGER, Some("file capabilities")),
+        ("a/setuid", 0o4755, 0, None),
+        ("a/capable", 0o755, 0, None),
+        ("a/script", 0o4755, STRANGER, None),
+    ];
+    for (path, mode, ..) in files {
+        put(source(path), mode, if path == "a/script" { SCRIPT.into() } else { program() });
+    }
+    sh("setcap cap_net_raw+ep source/a/capable");
+    let mount = Mount::beside(&[]);
+    for (number, (path, _, uid, lost)) in files.into_iter().enumerate() {
+        assert_eq!(exec_as(uid, mount.path(path)), Ok(true));
+        let line = mount.wait_for(number + 1, "exec").remove(number);
+        let path = format!("mnt/{path}");
+        let why = execfs(&["why", "--json", "--user", &uid.to_string(), &path]).exits(0).json();
+        for said in [line, why] {
+            assert_eq!(said["cause"], "ok");
+            match lost {
+                Some(privileges) => mentions(&said, "detail", privileges),
+                None => assert!(said["detail"].is_null(), "{said}"),
+            }
+        }
+    }
+    execfs(&["log"]).exits(0).says("setuid");
+}

@@ -200,7 +200,7 @@ impl Grantee {
             Principal::User(uid) => (uid, Gid(NO_ID)),
             Principal::Group(gid) => (Uid(NO_ID), gid),
         };
-        Credentials { uid, gid, groups: Vec::new(), capabilities: Capabilities::NONE }
+        Credentials { capabilities: Capabilities::NONE, ..Credentials::plain(uid, gid) }
     }
 
     fn gets(self, inode: &InodePerms) -> Perms {

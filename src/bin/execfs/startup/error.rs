@@ -7,8 +7,7 @@ use crate::model::{Cause, RawName};
 pub enum StartupError {
     MissingLibrary {
         library: RawName,
-        /// Whether the caller's `LD_LIBRARY_PATH` is known.
-        is_path_known: bool,
+        library_path: LibraryPath,
         /// What is wrong with a file of that name, if there is one.
         unusable: Option<Box<LocatedError>>,
     },
@@ -34,6 +33,13 @@ pub enum StartupError {
         is_path_known: bool,
         unusable: Option<Box<LocatedError>>,
     },
+}
+
+/// What became of the caller's `LD_LIBRARY_PATH`.
+pub enum LibraryPath {
+    Searched,
+    Unknown,
+    Ignored,
 }
 
 impl StartupError {
@@ -63,11 +69,18 @@ fn describe(name: &str, error: &StartupError) -> (String, String) {
         StartupError::MissingLibrary { library, unusable: Some(fault), .. } => {
             cannot_use(format!("the library {}", library.shell()), fault)
         }
-        StartupError::MissingLibrary { library, is_path_known, .. } => (
+        StartupError::MissingLibrary { library, library_path, .. } => (
             format!(
                 "{name} needs the library {}, which its loader does not find in the caller's root{}",
                 library.shell(),
-                if *is_path_known { "" } else { " without LD_LIBRARY_PATH" },
+                match library_path {
+                    LibraryPath::Searched => "",
+                    LibraryPath::Unknown => " without LD_LIBRARY_PATH",
+                    LibraryPath::Ignored => {
+                        "; the loader ignores LD_LIBRARY_PATH for a program that is setuid or \
+                         setgid, or has file capabilities"
+                    }
+                },
             ),
             format!(
                 "Add {} to a library directory of the caller's image or host, or link the program \

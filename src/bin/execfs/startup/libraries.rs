@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use super::Environment;
 use super::cpu_level::CpuLevel;
 use super::dynamic::{self, Dynamic};
-use super::error::StartupError;
+use super::error::{LibraryPath, StartupError};
 use super::ld_so::{self, LoaderKind};
-use crate::exec::error::{ExecError, FailedPath, LocatedError};
+use crate::exec::error::{ExecError, FailedPath, LocatedError, Place};
 use crate::exec::format::{self, Architecture, Contents, FileHeaders, Format, FormatError};
-use crate::exec::predict::{ExecFile, Result, Started, Walker};
+use crate::exec::predict::{self, ExecFile, Result, Started, Walker};
 use crate::model::{Cause, RawName};
 
 const MAX_OBJECTS: usize = 256;
@@ -47,6 +47,8 @@ type Step<T> = std::result::Result<T, Stop>;
 struct Search<'w, 'a> {
     walker: &'w mut Walker<'a>,
     environment: &'w Environment,
+    /// The program gains privileges, so the loader does not trust its environment (`AT_SECURE`).
+    is_secure: bool,
     architecture: Architecture,
     kind: LoaderKind,
     /// glibc's cache, or musl's list of directories.
@@ -84,11 +86,24 @@ impl<'w, 'a> Search<'w, 'a> {
         let objects =
             [&program.file, loader].map(|file| SharedObject::read(file, &file.path, architecture));
         let objects = objects.into_iter().collect::<Step<_>>().map_err(|_| Stop::CannotTell)?;
-        Ok(Self { walker, environment, architecture, kind, configuration, objects, lookups: 0 })
+        // An execfs mount is nosuid, which the file in its source does not show.
+        let is_secure = program.file.subject.place != Place::Mount
+            && predict::privileges_gained(&program.file.file, walker.caller()).is_some();
+        Ok(Self {
+            walker,
+            environment,
+            is_secure,
+            architecture,
+            kind,
+            configuration,
+            objects,
+            lookups: 0,
+        })
     }
 
     fn run(mut self) -> Step<()> {
-        let mut preload = self.environment.preload.clone().unwrap_or_default().as_bytes().to_vec();
+        let preload = self.environment.preload.clone().filter(|_| !self.is_secure);
+        let mut preload = preload.unwrap_or_default().as_bytes().to_vec();
         if self.is_glibc() {
             preload.push(b' ');
             preload.extend(
@@ -176,9 +191,21 @@ impl<'w, 'a> Search<'w, 'a> {
         {
             return Err(Stop::Fault(fault));
         }
-        let is_path_known = self.environment.is_known;
-        let error = StartupError::MissingLibrary { library: name.clone(), is_path_known, unusable };
+        let library_path = match (self.is_secure, self.environment.is_known) {
+            (true, _) => LibraryPath::Ignored,
+            (false, true) => LibraryPath::Searched,
+            (false, false) => LibraryPath::Unknown,
+        };
+        let error = StartupError::MissingLibrary { library: name.clone(), library_path, unusable };
         Err(Stop::Fault(error.at(&self.objects[parent].subject)))
+    }
+
+    /// The directories in `LD_LIBRARY_PATH`.
+    fn library_path(&self) -> impl Iterator<Item = Option<PathBuf>> {
+        let separators: &[u8] = if self.is_glibc() { b":;" } else { b":\n" };
+        let list = self.environment.library_path.iter().filter(|_| !self.is_secure);
+        let entries = list.flat_map(|list| list.as_bytes().split(|byte| separators.contains(byte)));
+        entries.map(|entry| self.objects[0].expand(entry))
     }
 
     /// The paths to try, in order. `None` is one that cannot be worked out.
@@ -188,7 +215,7 @@ impl<'w, 'a> Search<'w, 'a> {
             return vec![needer.expand(name.as_bytes())];
         }
         let chain = iter::successors(Some(needer), |object| self.objects.get(object.parent?));
-        let from_environment = self.objects[0].directories(&self.environment.library_path);
+        let from_environment = self.library_path();
         let file_in = |directory: Option<PathBuf>| Some(directory?.join(name.as_path()));
         let LoaderKind::Glibc { default_directories, .. } = &self.kind else {
             let inherited = chain.flat_map(|object| {

@@ -164,6 +164,7 @@ fn needed_paths(
                 gid: driver.gid.unwrap_or(Gid(uid.0)),
                 groups: driver.groups.clone().unwrap_or_default(),
                 capabilities: Capabilities::NONE,
+                user_namespace: None,
             };
             match simulator.needed_paths(&caller, &driver.workload, driver.path.as_path()) {
                 Err(Declined::AllowedNow) if !is_refusal => Err(Declined::NotReproduced(logged)),

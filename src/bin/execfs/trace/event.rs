@@ -103,7 +103,7 @@ impl EventBytes<'_> {
         let groups = self.array::<{ 4 * MAX_GROUPS }>()?;
         let groups =
             groups.as_chunks().0.iter().take(count).map(|&gid| Gid(u32::from_ne_bytes(gid)));
-        Some(Credentials { uid, gid, groups: groups.collect(), capabilities })
+        Some(Credentials { uid, gid, groups: groups.collect(), capabilities, user_namespace: None })
     }
 }
 

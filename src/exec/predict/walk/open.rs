@@ -11,6 +11,7 @@ use super::walker::{FollowedLink, Walker};
 use crate::exec::error::{Absence, ExecError, FileRole};
 use crate::exec::predict::missing;
 use crate::exec::predict::node::{ExecFile, NodeOrigin};
+use crate::exec::predict::other_filesystem::may_fix_modes;
 use crate::exec::predict::prediction::{Result, StepResult};
 use crate::exec::predict::security::Operation;
 use crate::exec::{ExecContext, access};
@@ -72,7 +73,7 @@ impl<'a> Walker<'a> {
     pub fn open_library(&mut self, path: &Path) -> Result<ExecFile<'a>> {
         let library = self.open_for_reading(path)?;
         let fault = |problem| library.subject.clone().with_error(problem);
-        if fstatfs(&*library.file).is_ok_and(|it| it.flags().contains(FsFlags::ST_NOEXEC)) {
+        if fstatfs(&*library.file).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)) {
             return Err(fault(ExecError::Noexec));
         }
         self.check_security(library.object(), Operation::Map).map_err(fault)?;
@@ -111,14 +112,18 @@ impl<'a> Walker<'a> {
         // The kernel tests its own mount before the permissions. The daemon tests the source after.
         let (served, is_noexec_to_kernel) = match node.origin {
             NodeOrigin::Source { served, bind, .. } => {
-                (Some(served), bind.is_some_and(|m| m.noexec))
+                (Some(served), bind.is_some_and(|bind| bind.noexec))
             }
             _ => (None, is_noexec),
         };
         if is_noexec_to_kernel && node.stat.kind == FileKind::Regular {
             return Err(fault(ExecError::Noexec));
         }
-        access::execute(&view, self.context.credentials, &subject.path).map_err(fault)?;
+        // An execfs mount is FUSE too, and passes chmod on.
+        let fixes_modes = may_fix_modes(&filesystem)
+            .filter(|_| !matches!(node.origin, NodeOrigin::UnservedExecfs));
+        access::execute(&view, self.context.credentials, &subject.path)
+            .map_err(|problem| fault(problem.on_filesystem(fixes_modes)))?;
         self.check_security(node.object(), Operation::OpenForExec).map_err(fault)?;
         if let Some((security, mount)) = self.security.zip(served) {
             let answer =

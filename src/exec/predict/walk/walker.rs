@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crate::exec::error::{ExecError, FailedPath, Place};
-use crate::exec::predict::node::{Mounts, NodeOrigin, PathNode};
+use crate::exec::predict::binprm::privileges_gained;
+use crate::exec::predict::node::{ExecFile, Mounts, NodeOrigin, PathNode};
 use crate::exec::predict::prediction::{Prediction, Result, StepResult, WalkStep};
 use crate::exec::predict::security::{CheckedFile, Operation, SecurityModule};
-use crate::exec::{ExecContext, SourceView};
-use crate::model::{Diagnosis, Perms, RawName};
-use crate::policy::{View, verdict};
+use crate::exec::{ExecContext, SourceView, access};
+use crate::model::{Credentials, Diagnosis, Perms, RawName};
+use crate::policy::View;
 use crate::sys::mountinfo::Mount;
 
 /// Resolves the files of one exec, and records the steps.
@@ -19,6 +20,8 @@ pub struct Walker<'a> {
     pub(super) steps: Option<Vec<WalkStep>>,
     on_mount: Vec<PathBuf>,
     pub(super) grant: Option<String>,
+    /// A program on the mount, and what it would gain anywhere else.
+    ignored_privileges: Option<(FailedPath, &'static str)>,
     /// How many names have been walked, in paths and in symlinks.
     pub(super) names: usize,
     /// A relative path starts at the top of the served mount, and not at the working directory.
@@ -63,6 +66,7 @@ impl<'a> Walker<'a> {
             steps: None,
             on_mount: Vec::new(),
             grant,
+            ignored_privileges: None,
             names: 0,
             starts_on_mount: false,
             security: None,
@@ -80,14 +84,27 @@ impl<'a> Walker<'a> {
         Self { mounts, starts_on_mount, security, ..Self::without_steps(self.context, None) }
     }
 
+    pub fn caller(&self) -> &Credentials {
+        self.context.credentials
+    }
+
     pub fn record_found(&mut self, path: &Path, name: &RawName) {
         self.record_step(path, || StepResult::Found(name.clone()));
     }
 
+    /// An execfs mount is always `nosuid`.
+    pub fn record_ignored_privileges(&mut self, program: &ExecFile) {
+        if program.subject.place == Place::Mount {
+            let privileges = privileges_gained(&program.file, self.context.credentials);
+            self.ignored_privileges = privileges.map(|what| (program.subject.clone(), what));
+        }
+    }
+
     pub fn finish(self, end: Result<()>) -> Prediction {
-        let diagnosis = match &end {
-            Ok(()) => Diagnosis::ok(self.grant),
-            Err(fault) => fault.diagnosis(self.grant),
+        let diagnosis = match (&end, self.ignored_privileges) {
+            (Ok(()), None) => Diagnosis::ok(self.grant),
+            (Ok(()), Some((program, what))) => program.runs_without(what, self.grant),
+            (Err(fault), _) => fault.diagnosis(self.grant),
         };
         let steps = self.steps.unwrap_or_default();
         Prediction { diagnosis, fault: end.err(), on_mount: self.on_mount, steps }
@@ -98,7 +115,8 @@ impl<'a> Walker<'a> {
         object: CheckedFile,
         operation: Operation,
     ) -> std::result::Result<(), ExecError> {
-        let answer = self.security.map_or(Ok(()), |it| it.check(self.context, &object, operation));
+        let answer =
+            self.security.map_or(Ok(()), |module| module.check(self.context, &object, operation));
         answer.inspect_err(|_| self.record_step(object.path, || StepResult::Denied))
     }
 
@@ -129,7 +147,9 @@ impl<'a> Walker<'a> {
     ) -> Option<String> {
         let policy = served?.policy();
         let ExecContext { credentials, workload, .. } = *self.context;
-        policy.grant_needed(path, &view.disk, credentials, workload, want).map(|it| it.name.clone())
+        policy
+            .grant_needed(path, &view.disk, credentials, workload, want)
+            .map(|grant| grant.name.clone())
     }
 
     pub(super) fn record_path(&mut self, subject: &FailedPath) {
@@ -149,7 +169,7 @@ impl<'a> Walker<'a> {
         self.record_step(path, || StepResult::Checked {
             disk: view.disk.clone(),
             want,
-            verdict: verdict::check(&view.shown, caller, want),
+            verdict: access::verdict(view, caller, want),
             grant: grant.clone(),
         });
     }

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::words;
 use crate::cli::output::{Style, paint};
+use crate::log::failure::Failure;
 use crate::log::fold::FoldReport;
 use crate::log::record::{
     Change, ChangeKind, Denied, Event, Exec, Exit, FileFacts, Record, Start, printable,
@@ -39,7 +40,12 @@ pub fn rows(out: &mut dyn Write, rows: Vec<FoldReport>) -> io::Result<()> {
         let for_pod = record.for_pod().map(|pod| format!("; for pod {pod}")).unwrap_or_default();
         let what = printable(&what);
         writeln!(out, "{time}  {user:>6}  {program:23}  {event}  {what}{times}{for_pod}{place}")?;
-        if let Some(failure) = record.event.failure().filter(|_| is_first) {
+        // A program that starts may still have lost its setuid bit.
+        let failure = record.event.failure().or(match &record.event {
+            Event::Exec(exec) => Some(Failure::Exec(&exec.diagnosis)),
+            _ => None,
+        });
+        if let Some(failure) = failure.filter(|_| is_first) {
             let remedy = failure.remedy().map(|remedy| format!("remedy: {remedy}").into());
             let mut notes = failure.detail().into_iter().chain(remedy);
             notes.try_for_each(|note| writeln!(out, "    {}", printable(&note)))?;

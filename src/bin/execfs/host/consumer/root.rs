@@ -88,7 +88,7 @@ impl ProcessRoot {
     ) -> io::Result<impl ConfigFiles + use<>> {
         let environment = running.and_then(|process| process.read("environ").ok());
         let environment = String::from_utf8_lossy(&environment.unwrap_or_default()).into_owned();
-        let Credentials { uid, gid, groups, capabilities } = &self.context.credentials;
+        let Credentials { uid, gid, groups, capabilities, .. } = &self.context.credentials;
         let mut sets = thread::capabilities(None)?;
         sets.effective &= CapabilitySet::from_bits_retain(capabilities.0);
         // Without CAP_SETGID we keep our groups, so we read only for our own user.
