@@ -10,7 +10,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 
-use super::context::SourceView;
+use super::SourceView;
 use super::error::Denial;
 use crate::model::Perms;
 use crate::policy::Grant;

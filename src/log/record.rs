@@ -62,11 +62,14 @@ impl Record {
     }
 
     pub fn exe(&self) -> Option<&RawName> {
-        self.caller().map_or_else(|| self.started_by.as_ref()?.exe.as_ref(), |it| it.exe.as_ref())
+        self.caller()
+            .map_or_else(|| self.started_by.as_ref()?.exe.as_ref(), |caller| caller.exe.as_ref())
     }
 
     pub fn workload(&self) -> Option<&Workload> {
-        self.caller().map(|it| &it.workload).or(self.started_by.as_ref().map(|it| &it.workload))
+        self.caller()
+            .map(|caller| &caller.workload)
+            .or(self.started_by.as_ref().map(|caller| &caller.workload))
     }
 
     pub fn for_pod(&self) -> Option<&RawName> {
@@ -78,7 +81,7 @@ impl Record {
 
     pub fn set_started_by(&mut self, started_by: Option<StartedBy>) {
         if let Event::Exit(Exit { verb: verb @ None, .. }) = &mut self.event {
-            *verb = started_by.as_ref().and_then(|it| it.verb.clone());
+            *verb = started_by.as_ref().and_then(|exec| exec.verb.clone());
         }
         self.started_by = started_by;
     }
@@ -140,7 +143,7 @@ pub struct Exit {
     /// That of the `exec` line.
     pub id: ExecId,
     pub path: RawName,
-    /// The first release did not write it.
+    /// The oldest logs lack it.
     pub verb: Option<String>,
     pub status: Option<i32>,
     /// By name: `"SIGSEGV"`.

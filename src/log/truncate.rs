@@ -24,7 +24,8 @@ pub fn shorten(event: &mut Event) {
             name(&mut exit.path, MAX_PATH_BYTES);
             // A part of it would name another file.
             exit.refused_path.take_if(|path| path.as_bytes().len() > MAX_EXE_BYTES);
-            let sentences = exit.explanation.iter_mut().map(|it| [&mut it.detail, &mut it.remedy]);
+            let sentences =
+                exit.explanation.iter_mut().map(|why| [&mut why.detail, &mut why.remedy]);
             sentences.flatten().for_each(sentence);
         }
         Event::Denied(denied) => {
@@ -47,7 +48,10 @@ fn caller(caller: &mut Caller) {
     caller.exe.iter_mut().for_each(|exe| name(exe, MAX_EXE_BYTES));
     let Workload { container, pod_uid, pod, container_name, unit } = &mut caller.workload;
     [container, pod_uid].into_iter().flatten().for_each(|id| name(id, MAX_ID_BYTES));
-    [pod, container_name, unit].into_iter().flatten().for_each(|it| name(it, MAX_FILE_NAME_BYTES));
+    [pod, container_name, unit]
+        .into_iter()
+        .flatten()
+        .for_each(|text| name(text, MAX_FILE_NAME_BYTES));
 }
 
 fn name(text: &mut RawName, limit: usize) {

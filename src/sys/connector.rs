@@ -122,8 +122,8 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut followed = self.connector.followed.lock();
-        followed.entry(self.process).and_modify(|it| it.subscriptions -= 1);
-        followed.retain(|_, it| it.subscriptions > 0);
+        followed.entry(self.process).and_modify(|process| process.subscriptions -= 1);
+        followed.retain(|_, process| process.subscriptions > 0);
         if followed.is_empty() {
             _ = self.connector.listen(false);
         }

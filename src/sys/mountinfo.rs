@@ -67,7 +67,10 @@ impl Mount {
             options.split(|&byte| byte == b',').any(|option| option == name)
         };
         let value = |name| {
-            str::from_utf8(super_options).ok()?.split(',').find_map(|it| it.strip_prefix(name))
+            str::from_utf8(super_options)
+                .ok()?
+                .split(',')
+                .find_map(|option| option.strip_prefix(name))
         };
         let owner = || Some((value("user_id=")?.parse().ok()?, value("group_id=")?.parse().ok()?));
         let fuse = fs_type.starts_with(b"fuse").then(owner).flatten().map(|owner| FuseOptions {

@@ -94,7 +94,9 @@ impl Label {
         for &permission in permissions {
             let is_allowed = match read_number(&format!("class/{}/perms/{permission}", class.0)) {
                 // The first bit has the number 1.
-                Ok(bit) => allowed.checked_shr(bit.wrapping_sub(1)).is_some_and(|it| it & 1 == 1),
+                Ok(bit) => {
+                    allowed.checked_shr(bit.wrapping_sub(1)).is_some_and(|bits| bits & 1 == 1)
+                }
                 // The policy is older than the permission.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     read_number("deny_unknown")? == 0

@@ -19,7 +19,7 @@ pub fn from_directory(directory: Option<&View>, is_file: bool) -> ExecError {
         Credentials { capabilities: Capabilities::NONE, ..Credentials::plain(Uid::ROOT, Gid(0)) };
     let may_create =
         |view: &View| verdict::check(&view.disk, &installer, Perms::WRITE | Perms::EXECUTE).allowed;
-    match directory.filter(|it| it.disk.owner != Uid::ROOT && !may_create(it)) {
+    match directory.filter(|view| view.disk.owner != Uid::ROOT && !may_create(view)) {
         Some(view) => ExecError::Missing { is_file, why: Absence::Unwritable(view.disk.clone()) },
         None if is_file => ExecError::MissingFile,
         None => ExecError::MissingDirectory,

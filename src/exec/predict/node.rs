@@ -275,7 +275,8 @@ impl PathNode<'_> {
 
     pub fn link_target(&self) -> Result<RawName> {
         // Some filesystems, such as 9p, cannot answer this for a symlink.
-        if self.filesystem().is_ok_and(|it| it.filesystem_type() == statfs::PROC_SUPER_MAGIC) {
+        if self.filesystem().is_ok_and(|mount| mount.filesystem_type() == statfs::PROC_SUPER_MAGIC)
+        {
             let why = "a link in /proc leads somewhere else for each process";
             return Err(ExecError::InspectionFailed(why.into()));
         }

@@ -2,15 +2,14 @@
 //!
 //! Identical repeats are folded, so nothing here may differ from one attempt to the next.
 
-mod absence;
 pub mod denied;
 mod format;
 mod refusal;
-mod subject;
 
-use super::error::{ExecError, FailedPath, FileRole, LocatedError, Place, Refusal};
-use crate::model::{Cause, Diagnosis, FileKind, Outcome};
-use absence::absence;
+use std::path::Path;
+
+use super::error::{Absence, ExecError, FailedPath, FileRole, LocatedError, Place, Refusal};
+use crate::model::{Cause, Diagnosis, FileKind, Outcome, RawName};
 use format::format_error;
 use refusal::{filesystem_refusal, refused, security_denial, wrong_workload};
 
@@ -102,6 +101,28 @@ impl LocatedError {
 }
 
 impl FailedPath {
+    /// How a sentence names the file.
+    pub fn name(&self) -> String {
+        match (self.path.as_os_str().is_empty(), self.place) {
+            (true, Place::Mount) => "the plugin directory".into(),
+            _ => self.argument(),
+        }
+    }
+
+    fn argument(&self) -> String {
+        match self.path.as_os_str().as_encoded_bytes() {
+            [] => ".".into(),
+            [b'-', ..] => RawName::new(Path::new(".").join(&self.path)).shell(),
+            _ => RawName::new(&self.path).shell(),
+        }
+    }
+
+    /// `command` with this subject as its last argument, and where to run it.
+    fn command(&self, command: &str) -> String {
+        let place = if self.place == Place::Mount { " in the plugin directory" } else { "" };
+        format!("`{command} {}`{place}", self.argument())
+    }
+
     /// The program starts, and may well work, but without its setuid bit or the like.
     pub fn runs_without(&self, privileges: &str, grant: Option<String>) -> Diagnosis {
         let detail = format!(
@@ -209,6 +230,42 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
         ExecError::InspectionFailed(reason) => (
             format!("{name} could not be examined: {reason}"),
             "Run `execfs why` on it as root, or run it by hand as the caller".into(),
+        ),
+    }
+}
+
+/// A file that is missing for a known reason.
+fn absence(subject: &FailedPath, why: &Absence) -> (String, String) {
+    let name = subject.name();
+    match why {
+        Absence::Unwritable(disk) => {
+            let path = subject.path.parent().unwrap_or(&subject.path).to_owned();
+            let directory = FailedPath { path, place: subject.place };
+            (
+                format!(
+                    "{name} does not exist, and an installer that runs as root without \
+                     CAP_DAC_OVERRIDE cannot create it, since another user owns {} (mode {}, owner \
+                     {}:{})",
+                    directory.name(),
+                    disk.mode,
+                    disk.owner,
+                    disk.group
+                ),
+                format!(
+                    "If its installer fails with \"Permission denied\", run {}, and then the \
+                     installer again",
+                    directory.command("chown root")
+                ),
+            )
+        }
+        Absence::OnlyOnHost(target) => (
+            format!(
+                "{name} is a symlink to {}, which exists on the host but not in the caller's root",
+                target.shell()
+            ),
+            "Replace the symlink with a copy of its target, or mount the target into the caller's \
+             container where the symlink expects it"
+                .into(),
         ),
     }
 }

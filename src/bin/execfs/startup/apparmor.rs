@@ -44,8 +44,11 @@ impl Profile {
         file.write_all(&[b"label\0", self.name.as_bytes(), &[0, CLASS_FILE], path].concat())?;
         let answer = io::read_to_string(file)?;
         let mask = |name: &str| {
-            let digits = answer.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix(" 0x"));
-            digits.and_then(|it| u32::from_str_radix(it, 16).ok()).ok_or(io::ErrorKind::InvalidData)
+            let digits =
+                answer.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(" 0x"));
+            digits
+                .and_then(|hex| u32::from_str_radix(hex, 16).ok())
+                .ok_or(io::ErrorKind::InvalidData)
         };
         // A `deny` rule shows as a permission that is left out, and whose refusal is not logged.
         let refused = wanted & (!mask("allow")? | mask("deny")?);

@@ -7,7 +7,7 @@ use nix::sys::statfs::fstatfs;
 use nix::sys::statvfs::FsFlags;
 
 use super::resolve::{WalkPosition, outside_mount};
-use super::walker::{FollowedLink, Walker};
+use super::{FollowedLink, Walker};
 use crate::exec::error::{Absence, ExecError, FileRole};
 use crate::exec::predict::missing;
 use crate::exec::predict::node::{ExecFile, NodeOrigin};

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fs, mem};
 
-use super::walker::{FollowedLink, Walker};
+use super::{FollowedLink, Walker};
 use crate::exec::access;
 use crate::exec::error::{ExecError, FailedPath};
 use crate::exec::predict::node::{NodeOrigin, PathNode, inspection_failed};
