@@ -57,7 +57,7 @@ pub struct Args {
     path: Vec<PathBuf>,
 
     /// Only this cause, such as no-permission, exit-status or signal; may be repeated
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', hide_short_help = true)]
     cause: Vec<String>,
 
     /// Only the last N records [default with --follow: 10]

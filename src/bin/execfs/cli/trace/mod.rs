@@ -48,7 +48,7 @@ pub struct Args {
     ///
     /// Each call shows its own kind, so this is needed only for a provider that no running kubelet
     /// names. It never makes more output visible.
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     kind: Option<Kind>,
 
     /// When to end, such as 30s or 5m; Ctrl-C ends it sooner

@@ -35,7 +35,7 @@ pub struct Args {
     user: String,
 
     /// The caller's group; repeat it for supplementary ones [default: those of the user's account]
-    #[arg(long)]
+    #[arg(long, hide_short_help = true)]
     group: Vec<String>,
 
     /// Print only the verdict, as one JSON object
