@@ -96,6 +96,10 @@ fn an_unclear_upgrade_is_refused() {
     in_image("install --name cni --pod a/b").exits(2).says("--allow");
     sh("diff -r --no-dereference before image/etc");
 
+    // To go on would leave the grant wider than the command says.
+    sh(&format!("sed -i /^pods/d {POLICY}"));
+    in_image("install /opt/cni/bin --pod a/b").exits(2).says("cannot narrow");
+
     // Nobody knows which directory a broken policy is for, so no new one may take its place.
     sh(&format!("echo 'users = [' >>{POLICY}"));
     in_image("install /opt/cni/bin --kind flexvolume").exits(2).says("flex.toml");

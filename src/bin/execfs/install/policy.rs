@@ -114,10 +114,17 @@ impl Planner<'_> {
                 "give this mount another --name, or uninstall that one and move its file away",
             ));
         }
+        let is_wide = |grant: &Grant| grant.name == DEFAULT_GRANT && !grant.workloads.is_narrowed();
+        if is_edited && !flags.pods.is_empty() && present.grants.iter().any(is_wide) {
+            return Err(Error::usage(format!(
+                "{path} has been edited, so --pod cannot narrow its grant, which is for every pod"
+            ))
+            .next(format!("add `pods` to that grant, and run `execfs install --name {name}`")));
+        }
         if is_edited && present != requested {
             self.warnings.push(format!(
                 "{path} has been edited, so it is used, and the options are not. To apply them, \
-                 edit that file and run `execfs reload --name {name}`"
+                 edit that file and run `execfs install --name {name}`"
             ));
         }
         Ok(PlannedPolicy { config: if is_edited { present } else { requested }, file, stored })
