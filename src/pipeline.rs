@@ -14,13 +14,18 @@
 //! | [`await_end`] | calls | The process has ended. The pool looks for a bad end's cause. | `Ended` |
 //! | [`log_exit`] | calls | The `exit` line. | `Logged` |
 //!
+//! Only an OPEN or a READLINK may lead to a start. Any other request shows an exec that fails, and
+//! its call goes from `Noticed` straight to `Logged`. [`refusals`] is not about refused execs, but
+//! about refused reads, listings and changes.
+//!
 //! Four rules hold throughout:
 //!
 //! - **Whatever a caller can block runs on the [`Pool`]**, with no call locked. A caller's memory
 //!   or root may be on a filesystem that never answers.
 //! - **No step waits longer than [`DEADLINE`].** The `calls` thread then takes the next step with
 //!   what is known. A pool thread that comes back late finds the call in another state, and leaves it.
-//! - **Whatever callers can use up is shared** by uid, and by pod or service: see [`Quota`].
+//! - **Whatever callers can use up is divided** among owners: see [`Quota`]. An owner is a uid
+//!   together with its pod or service.
 //! - **Before its reply is sent, a call has a line or a [`Note`] in the log's backlog.** The backlog
 //!   outlives a crash, so the next daemon can finish the call: see [`handover`].
 //!
@@ -141,6 +146,7 @@ impl Pipeline {
         reply: Reply,
     ) {
         let request = Request::new(caller, path, kind);
+        // After a crash, the kernel sends requests again that may have their line already.
         let resent = self.logged_requests.lock().remove(&request.caller.who.request);
         if resent.is_some() || !(request.may_be_exec() || refusal::may_follow(&request)) {
             _ = reply();
@@ -208,6 +214,7 @@ impl Pipeline {
         let args = self.inspector.read_args(request, execve)?;
         // Before the ids, which the worker may still be reading.
         request.caller.exe();
+        // A permission check that passes is followed by another request, which gets the line.
         if request.is_passed_check()
             || self.inspector.leaves_line_to_later_request(request, &args)?
             || self.continues_earlier_call(request)
@@ -290,9 +297,11 @@ impl Pipeline {
         };
         call.attempt.caller = request.caller.snapshot();
         path.into_iter().for_each(|path| call.attempt.path = RawName::new(path));
+        // An exec sends several requests, and the rest of them must not get lines of their own.
         self.deduplicator.expect(&request, expected);
 
         if !request.kind.may_start() {
+            // The kernel fails the exec by itself, once it has this reply.
             let logged = Note::Logged { request: call.attempt.request };
             self.write_exec_line(call, verdict.diagnosis(), Some(&logged));
             _ = reply();
@@ -300,6 +309,7 @@ impl Pipeline {
         }
         call.note = self.log.note(None, &Note::Unlogged(call.attempt.clone()));
         let awaits_start = call.process.as_ref().is_some_and(CallProcess::awaits_start);
+        // Making the reply can still fail, and the exec then fails with that error.
         match (reply(), verdict) {
             (Err(error), Verdict::LooksHealthy { .. } | Verdict::Predicted(_)) => {
                 self.deduplicator.finished(request.caller.who);
@@ -407,6 +417,7 @@ impl Pipeline {
         let ExecRequest::Open { view, file, .. } = &request.kind else { return };
         let found = self.inspector.predict_opened(&request, (view, file), &context, None);
         if let State::Answered { verdict, .. } = &mut shared.lock().state {
+            // An exec sends several requests, and the rest of them must not get lines of their own.
             self.deduplicator.expect(&request, found.expected);
             *verdict = found.verdict;
         }

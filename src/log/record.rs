@@ -7,7 +7,9 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Caller, Diagnosis, ErrnoName, Explanation, Gid, Pid, RawName, Uid, Workload};
+use crate::model::{
+    Caller, Diagnosis, ErrnoName, Explanation, Gid, Operation, Pid, RawName, Uid, Workload,
+};
 
 pub const VERSION: u32 = 1;
 /// Stands for a uid or gid that a line lacks. To the kernel, too, it means "no id".
@@ -168,25 +170,6 @@ pub struct Denied {
     pub caller: Caller,
     pub detail: String,
     pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Operation {
-    Read,
-    List,
-    Create,
-    Write,
-    Rename,
-    Delete,
-    #[serde(other)]
-    Unknown,
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

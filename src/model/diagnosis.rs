@@ -190,6 +190,26 @@ pub enum Outcome {
     Unknown,
 }
 
+/// What a caller was refused, other than an exec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Operation {
+    Read,
+    List,
+    Create,
+    Write,
+    Rename,
+    Delete,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// The verdict on one exec. `why --json` prints exactly this.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Diagnosis {

@@ -12,7 +12,7 @@ mod raw_name;
 
 pub use acl::Acl;
 pub use caller::{Caller, Capabilities, Credentials, Requester, UserNamespace, Workload};
-pub use diagnosis::{Cause, Diagnosis, ErrnoName, Explanation, Outcome};
+pub use diagnosis::{Cause, Diagnosis, ErrnoName, Explanation, Operation, Outcome};
 pub use error::{Context, Error, Result, reason};
 pub use ids::{Device, Gid, Pid, Uid};
 pub use inode::{FileKind, InodePerms};

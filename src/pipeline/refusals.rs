@@ -9,8 +9,8 @@ use crate::audit::call::{RefusedRead, State};
 use crate::audit::refusal::Refusal;
 use crate::audit::request::{ExecRequest, Request};
 use crate::exec::wording::denied;
-use crate::log::record::{Denied, Operation};
-use crate::model::{Cause, Explanation, FileKind, Pid, RawName};
+use crate::log::record::Denied;
+use crate::model::{Cause, Explanation, FileKind, Operation, Pid, RawName};
 use crate::proc::{CallerProc, Process};
 use crate::sys::file;
 

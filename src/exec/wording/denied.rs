@@ -6,8 +6,7 @@ use nix::errno::Errno;
 
 use super::refusal::{describe, glob_for, wrong_workload};
 use crate::exec::error::{FailedPath, Place};
-use crate::log::record::Operation;
-use crate::model::Uid;
+use crate::model::{Operation, Uid};
 use crate::policy::View;
 
 fn name(path: &Path) -> String {

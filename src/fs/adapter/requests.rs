@@ -20,8 +20,7 @@ use crate::fs::handles::HandleId;
 use crate::fs::helper::NameEvent;
 use crate::fs::nodes::{Name, NodeId};
 use crate::fs::ops::{NewAttributes, NewEntry};
-use crate::log::record::Operation;
-use crate::model::Perms;
+use crate::model::{Operation, Perms};
 use crate::proc::CallerProc;
 
 /// Set in the flags of the OPEN that an execve makes.
