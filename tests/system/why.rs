@@ -128,7 +128,7 @@ fn shows_each_step() {
         .says("search allowed by the bits for others")
         .says("execute refused by the bits for others")
         .says("It would fail with EACCES: no-permission")
-        .says("execfs install DIR --allow 65534");
+        .says("`execfs install --allow 65534`");
     let mount = Mount::in_place(&[]);
     why(source(DRIVER), &[])
         .exits(0)

@@ -128,7 +128,7 @@ pub fn pick(dir: Option<&Path>) -> Result<MountRecord> {
         return Err(Error::usage("there is more than one execfs mount")
             .next(format!("name one of {}", points.join(", "))));
     }
-    let step = "start one with `execfs install DIR` or `execfs mount DIR`";
+    let step = "give the plugin directory to `execfs install` or `execfs mount`";
     records.pop().ok_or_else(|| no_mount(dir).next(step))
 }
 

@@ -35,8 +35,8 @@ pub(super) fn refused(
             format!("Grant uid {caller} execute on it; as root, `execfs why` spells out the grant")
         }
         Place::OutsideExecfs => format!(
-            "No execfs mount covers it, so no grant applies: run `execfs install DIR --allow \
-             {caller}` if it is in a plugin directory, or else {}",
+            "No execfs mount covers it, so no grant applies: give its plugin directory to \
+             `execfs install --allow {caller}`, or else run {}",
             subject.command(&format!("setfacl -m u:{caller}:rx"))
         ),
     };

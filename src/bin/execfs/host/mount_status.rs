@@ -180,7 +180,8 @@ impl MountStatus {
         match &self.saved_config {
             Some(config) => words.extend(options(config, file.is_some())),
             // Without options, `execfs mount` allows uid 65534, which the old mount may not have.
-            None => words.extend(file.is_none().then(|| "--allow USER".into())),
+            // A grant to root gives nothing, and doctor then names the user that needs one.
+            None => words.extend(file.is_none().then(|| "--allow 0".into())),
         }
         words.extend(also.map(|uid| format!("--allow {uid}")));
         let clear = format!("execfs unmount {}", word(&self.mountpoint));
