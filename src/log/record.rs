@@ -2,8 +2,6 @@
 //!
 //! A new field also goes into `decode.rs`.
 
-use std::fmt;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
