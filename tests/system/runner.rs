@@ -149,7 +149,7 @@ fn run_isolated(test: &Test) -> Result<(), Failed> {
     let is_on_node = test.needs.contains(&Need::Node);
     let _only_node = is_on_node.then(|| NODE.lock());
     let mut command = Command::new(if is_on_node { e2e("node") } else { "timeout".into() });
-    for name in ["EXECFS_CASES", "EXECFS_SEED", "EXECFS_CONTAINERD"] {
+    for name in ["EXECFS_CASES", "EXECFS_SEED", "EXECFS_CONTAINERD", "EXECFS_SHIPPED_PERIODS"] {
         if is_on_node && let Ok(value) = env::var(name) {
             command.args(["env", &format!("{name}={value}")]);
         }
