@@ -223,6 +223,7 @@ fn what_the_mount_will_not_give_is_named_and_a_mount_on_top_is_kept() {
     let first = first.says("c~d: another filesystem is mounted there");
     assert!(!first.stderr.contains("settings"), "{first:?}");
     run("install").exits(0).says("access = \"read\"").says("a~b/settings");
+    run("doctor").says("setuid-ignored");
 
     sh("mkdir source/.state; mount -t tmpfs tmpfs source/.state; touch source/.state/kept");
     run("uninstall").exits(1).says(".state, and would be unmounted too");

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::calls::{HungCall, LoggedCalls};
 use super::finding::Check;
+use crate::coverage::PrivilegedPlugin;
 use crate::host::blindness::Blindness;
 use crate::host::consumer::log::Run;
 use crate::host::consumer::running::WaitedFor;
@@ -149,6 +150,7 @@ pub struct MountFacts {
     pub blindness: Option<Blindness>,
     pub has_replaced_binary: bool,
     pub stale_source: Option<StaleSource>,
+    pub privileged: Vec<PrivilegedPlugin>,
     /// The oldest first.
     pub hung: Vec<HungCall>,
 }

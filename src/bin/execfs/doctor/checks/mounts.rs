@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{remedies, takeover, writable};
+use crate::coverage::PrivilegedPlugin;
 use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
 use crate::doctor::snapshot::{DeadBind, MountFacts, Snapshot};
 use crate::host::blindness::Blindness;
@@ -51,6 +52,7 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
             Finding::warning(Cause::LogUnwritable, detail, remedy).at(&status.config.log)
         }));
     }
+    list.findings.extend(facts.privileged.iter().map(|plugin| setuid_ignored(mount, plugin)));
     list.findings.extend(facts.has_replaced_binary.then(|| replaced_binary(mount)));
     list.findings.extend(takeover::check(mount, facts.daemon_service.as_deref()));
     // Without a reply from the daemon, the grants are not known.
@@ -115,6 +117,16 @@ fn idmapped_volume(holder: &MountUser) -> Finding {
          {SEPARATE_MOUNTPOINT}, or take hostUsers: false out of its pod."
     ));
     Finding::fault(Cause::IdmappedVolume, detail, remedy)
+}
+
+fn setuid_ignored(mount: &MountStatus, plugin: &PrivilegedPlugin) -> Finding {
+    let detail = format!("On the mount, this plugin runs without its {}.", plugin.privileges);
+    let remedy = Remedy::new(format!(
+        "If it needs that, install execfs at a mount point of its own, such as \
+         {SEPARATE_MOUNTPOINT}, and let its caller use the directory itself."
+    ));
+    Finding::warning(Cause::SetuidIgnored, detail, remedy)
+        .at(mount.mountpoint.join(plugin.path.as_path()))
 }
 
 fn replaced_binary(mount: &MountStatus) -> Finding {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::coverage::privileged_plugins;
 use crate::daemon_client::DaemonClient;
 use crate::doctor::calls::HungCall;
 use crate::doctor::snapshot::{DeadBind, GrantedFile, MountFacts};
@@ -27,12 +28,17 @@ pub fn facts(mount: &MountStatus, host: &HostMounts) -> Result<MountFacts> {
         let show = || systemctl::run(&["show", "--property=Before", "--value", unit]).ok();
         Some(try_in_child(SCAN_TIMEOUT, show)?.split_whitespace().map(String::from).collect())
     };
+    let privileged = || {
+        let client = DaemonClient::connect(mount.device?).ok()?;
+        Some(privileged_plugins(client.source(), mount.record.as_ref()?.kind))
+    };
     let daemon = mount.status().and_then(|status| Process::open(status.pid).ok());
     Ok(MountFacts {
         granted_files: files.cannot(format_args!("examine {}", RawName::new(&mount.source)))?,
         starts_before: mount.unit.as_deref().and_then(before),
         daemon_service: daemon.as_ref().and_then(mount_users::service),
         stale_source: StaleSource::find(mount, &host.table),
+        privileged: try_in_child(SCAN_TIMEOUT, privileged).unwrap_or_default(),
         blindness: mount.status().and_then(|status| Blindness::of(status.pid)),
         has_replaced_binary: mount.has_replaced_binary(),
         hung: hung_calls(mount),
