@@ -7,11 +7,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de};
 
 use super::record::{
-    Change, ChangeKind, Denied, Event, Exec, ExecId, Exit, FileFacts, NO_ID, Operation, Record,
-    Start, StopReason,
+    Change, ChangeKind, Denied, Event, Exec, ExecId, Exit, FileFacts, NO_ID, Record, Start,
+    StopReason,
 };
 use crate::model::{
-    Caller, Cause, Diagnosis, ErrnoName, Explanation, Gid, Outcome, Pid, RawName, Uid, Workload,
+    Caller, Cause, Diagnosis, ErrnoName, Explanation, Gid, Operation, Outcome, Pid, RawName, Uid,
+    Workload,
 };
 
 #[derive(Default, Deserialize)]
