@@ -1,6 +1,6 @@
 //! Combines a file's settings, the flags that override them, and the defaults.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::model::{Error, RawName, Result, Uid};
 use crate::plugin::Kind;
@@ -131,11 +131,6 @@ impl Settings {
         let mut limits = validate::PolicyLimits::default();
         grants.iter().try_for_each(|grant| limits.add(grant))?;
         Ok(grants)
-    }
-
-    /// Whether `dir` is the source or the mount point.
-    pub fn is_for(&self, dir: &Path) -> bool {
-        [&self.source, &self.mountpoint].iter().any(|path| path.as_deref() == Some(dir))
     }
 }
 

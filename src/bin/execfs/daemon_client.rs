@@ -1,4 +1,4 @@
-//! How a command finds a mount's daemon, and asks it for its status, its real directory and its policy.
+//! How a command asks a mount's daemon for its status, its real directory and its policy.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -10,7 +10,7 @@ use nix::sys::socket::{self, sockopt::PeerCredentials};
 use serde::de::DeserializeOwned;
 
 use crate::daemon::control::{self, ControlRequest, Reloaded, Status};
-use crate::daemon::registry::{self, MountRecord};
+use crate::daemon::registry;
 use crate::exec::SourceView;
 use crate::model::{Context, Device, Error, Pid, RawName, Result, reason};
 use crate::policy::{Grant, Policy};
@@ -107,60 +107,4 @@ fn call<T: DeserializeOwned>(
 pub fn devices_elsewhere(mountpoint: &Path) -> Vec<Device> {
     let others = registry::all().into_iter().filter(|record| record.mountpoint != mountpoint);
     others.map(|record| record.device).collect()
-}
-
-/// The mount that a command's optional DIR picks.
-pub fn pick(dir: Option<&Path>) -> Result<MountRecord> {
-    let mut records = registry::all();
-    if let Some(dir) = dir {
-        let dir = registry::resolve(dir);
-        records.retain(|record| record.is_for(&dir));
-    }
-    // One that was lazily unmounted may still be serving containers, beside its replacement.
-    if records.len() > 1 && records.iter().any(MountRecord::is_mounted) {
-        records.retain(MountRecord::is_mounted);
-    }
-    // Lazily unmounted mounts can share a mount point. Each call then picks the first of them.
-    records.dedup_by(|a, b| a.mountpoint == b.mountpoint);
-    if records.len() > 1 {
-        let points: Vec<_> =
-            records.iter().map(|record| RawName::new(&record.mountpoint).to_string()).collect();
-        return Err(Error::usage("there is more than one execfs mount")
-            .next(format!("name one of {}", points.join(", "))));
-    }
-    let step = "give the plugin directory to `execfs install` or `execfs mount`";
-    records.pop().ok_or_else(|| no_mount(dir).next(step))
-}
-
-pub fn no_mount(dir: Option<&Path>) -> Error {
-    let place = dir.map_or("on this host".into(), |dir| format!("for {}", RawName::new(dir)));
-    Error::failed(format!("there is no execfs mount {place}"))
-}
-
-/// The mount with this name. A unit knows its name, but not its directory.
-pub fn pick_named(name: &str) -> Result<MountRecord> {
-    let mut records = registry::all();
-    records.retain(|record| record.name == name);
-    // Prefer the one that was started from NAME.toml, as a unit's is.
-    let rank = |record: &MountRecord| {
-        (
-            record
-                .config_file
-                .as_deref()
-                .and_then(Path::file_stem)
-                .is_some_and(|stem| stem == name),
-            record.is_mounted(),
-        )
-    };
-    let best = records.iter().map(rank).max();
-    records.retain(|record| Some(rank(record)) == best);
-    match records.pop() {
-        Some(record) if records.is_empty() => Ok(record),
-        Some(_) => {
-            Err(Error::usage(format!("more than one mount is named {}", RawName::new(name)))
-                .next("give its directory instead"))
-        }
-        None => Err(Error::failed(format!("no execfs mount is named {}", RawName::new(name)))
-            .next("`execfs status` lists them")),
-    }
 }

@@ -1,7 +1,7 @@
 //! The commands that a person runs. The daemon is in the library: see `docs/architecture.md`.
 //!
 //! Each module uses only the library and those after it in this order: cli, demo, doctor, suggest,
-//! locate, install, coverage, trace, host, startup, log_reader, plugin, policy_file,
+//! install, coverage, trace, host, startup, log_reader, plugin, policy_file,
 //! daemon_client, run_as.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
@@ -16,7 +16,6 @@ mod doctor;
 mod fuzz;
 mod host;
 mod install;
-mod locate;
 mod log_reader;
 mod plugin;
 mod policy_file;

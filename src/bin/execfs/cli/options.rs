@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::config;
 use crate::config::Flags;
 use crate::daemon::registry::MountRecord;
-use crate::daemon_client;
+use crate::host::locate::{self, NamedDir};
 use crate::model::Result;
 use crate::plugin::Kind;
 
@@ -75,9 +75,10 @@ pub struct WhichMount {
 
 impl WhichMount {
     pub fn pick(&self) -> Result<MountRecord> {
-        self.name
-            .as_deref()
-            .map_or_else(|| daemon_client::pick(self.dir.as_deref()), daemon_client::pick_named)
+        match &self.name {
+            Some(name) => locate::mount_named(name),
+            None => NamedDir::new(self.dir.as_deref()).mount(),
+        }
     }
 }
 

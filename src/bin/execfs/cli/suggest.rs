@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use super::log::selection::Selection;
 use super::log::words;
 use super::output;
-use crate::locate;
 use crate::log::record::printable;
 use crate::log_reader::LogReader;
 use crate::model::Result;
@@ -46,7 +45,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
 
     let warn = |error| output::warn(format!("{error}, so only the log is consulted"));
-    let simulator = locate::mount_with_log(args.selection.dir.as_deref(), &log)
+    let simulator = args
+        .selection
+        .named_dir()
+        .mount_with_log(&log)
         .and_then(|mount| Simulator::connect(&mount).map_err(warn).ok());
     let plan = GrantPlan::new(&summary.drivers, simulator.as_ref());
     output::print(|out| match args.json {

@@ -3,6 +3,7 @@
 pub mod blindness;
 pub mod consumer;
 pub mod features;
+pub mod locate;
 pub mod mount_status;
 pub mod mount_table;
 pub mod mount_users;

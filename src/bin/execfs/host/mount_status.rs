@@ -1,9 +1,9 @@
 //! Every mount that is on this host, or should be.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::locate::{Installed, NamedDir};
 use super::timeout::{FILE_TIMEOUT, resolve};
 use crate::config::{Config, default_log};
 use crate::daemon::control::Status;
@@ -46,14 +46,14 @@ pub struct HostMounts {
 }
 
 impl HostMounts {
-    /// With `dir`, which is resolved, only the mounts that have it as their source or mount point.
+    /// With `dir`, only the mounts that have it as their source or mount point.
     pub fn gather(dir: Option<&Path>) -> Result<Self> {
         let table = MountTable::own()?;
-        Ok(Self { mounts: list_mounts(&table, dir)?, table })
+        Ok(Self { mounts: list_mounts(&table, &NamedDir::new(dir))?, table })
     }
 }
 
-fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus>> {
+fn list_mounts(table: &MountTable, dir: &NamedDir) -> Result<Vec<MountStatus>> {
     let records = registry::all();
     let units = enabled_mounts();
     let recorded =
@@ -68,7 +68,7 @@ fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus
         }
     }
     candidates.extend(units.iter().map(|unit| (&unit.source, &unit.mountpoint, None)));
-    candidates.retain(|&(source, point, _)| dir.is_none_or(|dir| dir == source || dir == point));
+    candidates.retain(|&(source, point, _)| dir.means(source, point));
 
     let status_of = |(source, mountpoint, device): (&PathBuf, &PathBuf, Option<Device>)| {
         let health = device.map_or(Ok(Health::Unmounted), |device| check(mountpoint, device))?;
@@ -84,7 +84,7 @@ fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus
             mountpoint: mountpoint.clone(),
             device,
             record: record.cloned(),
-            unit: enabled.map(|enabled| enabled.unit.clone()),
+            unit: enabled.map(|enabled| systemd::unit_of(&enabled.name)),
             health,
             daemon: device.filter(|_| may_answer).map(daemon_client::status),
             saved_config: device.and_then(|device| Some(SavedState::load(device).ok()?.config)),
@@ -97,27 +97,10 @@ fn list_mounts(table: &MountTable, dir: Option<&Path>) -> Result<Vec<MountStatus
     Ok(statuses)
 }
 
-/// A mount that should be there: its unit is enabled, whether or not it runs.
-struct EnabledMount {
-    unit: String,
-    kind: Kind,
-    source: PathBuf,
-    mountpoint: PathBuf,
-}
-
-fn enabled_mounts() -> Vec<EnabledMount> {
-    let read = |name: String| {
-        // As plain TOML, so that a fault in its grants does not hide the mount.
-        let file: toml::Table =
-            fs::read_to_string(InstallRoot::HOST.config(&name)).ok()?.parse().ok()?;
-        let path = |key| Some(resolve(file.get(key)?.as_str()?.as_ref()));
-        let source = path("source")?;
-        let mountpoint = path("mountpoint").unwrap_or(source.clone());
-        let kind =
-            file.get("kind").and_then(|kind| kind.clone().try_into().ok()).unwrap_or_default();
-        Some(EnabledMount { unit: systemd::unit_of(&name), kind, source, mountpoint })
-    };
-    InstallRoot::HOST.enabled().into_iter().filter_map(read).collect()
+/// Those that should be there: their unit is enabled, whether or not it runs.
+fn enabled_mounts() -> Vec<Installed> {
+    let names = InstallRoot::HOST.enabled();
+    names.iter().filter_map(|name| Installed::read(&InstallRoot::HOST, name).ok()).collect()
 }
 
 impl MountStatus {

@@ -8,13 +8,13 @@ use super::InstallReport;
 use super::managed_file::{FileState, ManagedFile};
 use super::service::record_of;
 use super::step::InstallStep;
-use crate::daemon::{registry, unmount};
+use crate::daemon::unmount;
+use crate::host::locate::{Installed, NamedDir};
 use crate::host::restarts::Restarts;
 use crate::host::systemd::install_root::{InstallRoot, TRANSIENT_UNIT, UNIT};
 use crate::host::systemd::{systemctl, unit_of};
 use crate::host::unmount::require_no_mounts_on_top;
 use crate::model::{Error, RawName, Result};
-use crate::policy_file;
 use crate::sys::child::wait_until;
 use crate::sys::mount::health::{self, Health};
 
@@ -138,19 +138,16 @@ fn pick(
     request: &UninstallRequest,
     running: &BTreeSet<String>,
 ) -> Result<Option<String>> {
-    let is_for = |name: &str, dir: &Path| {
-        let dirs = [std::path::absolute(dir).unwrap_or_default(), registry::resolve(dir)];
-        let by_file = policy_file::parse_only(&root.config(name)).ok();
+    let dir = NamedDir::in_root(root, request.dir);
+    let is_for_dir = |name: &str| {
+        let by_file = Installed::read(root, name).map(|file| (file.source, file.mountpoint));
         let by_mount = record_of(name).filter(|_| root.is_live());
-        dirs.iter().any(|dir| {
-            by_file.as_ref().is_some_and(|file| file.settings.is_for(dir))
-                || by_mount.as_ref().is_some_and(|record| record.is_for(dir))
-        })
+        let mut mounts =
+            by_file.into_iter().chain(by_mount.map(|record| (record.source, record.mountpoint)));
+        request.dir.is_none() || mounts.any(|(source, mountpoint)| dir.means(&source, &mountpoint))
     };
-    let is_selected = |name: &&String| {
-        request.name.is_none_or(|selected| selected == *name)
-            && request.dir.is_none_or(|dir| is_for(name, dir))
-    };
+    let is_selected =
+        |name: &&String| request.name.is_none_or(|selected| selected == *name) && is_for_dir(name);
     let installed = &root.enabled() | running;
     let list = |names: Vec<&String>| names.into_iter().cloned().collect::<Vec<_>>().join(", ");
     match installed.iter().filter(is_selected).collect::<Vec<_>>() {

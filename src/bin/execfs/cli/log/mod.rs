@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::output::{self, Style, paint};
 use crate::audit::RunningCall;
-use crate::locate;
+use crate::host::locate::NamedDir;
 use crate::log::failure::LoggedCause;
 use crate::log_reader::driver::DriverSummary;
 use crate::log_reader::listing::Listing;
@@ -109,7 +109,7 @@ struct LogToShow<'a> {
 }
 
 fn heading(log: &Path) -> String {
-    let mount = locate::mount_with_log(None, log).map(|mount| mount.mountpoint);
+    let mount = NamedDir::new(None).mount_with_log(log).map(|mount| mount.mountpoint);
     paint(Style::Heading, format_args!("== {}", RawName::new(mount.as_deref().unwrap_or(log))))
 }
 

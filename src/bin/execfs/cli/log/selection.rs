@@ -6,15 +6,16 @@ use jiff::{Timestamp, Zoned};
 
 use crate::audit::RunningCall;
 use crate::cli::output;
+use crate::config;
 use crate::daemon_client;
+use crate::host::locate::NamedDir;
 use crate::log_reader::{Filter, time_arg};
 use crate::model::{Error, RawName, Result, Uid};
-use crate::{config, locate};
 
 #[derive(clap::Args)]
 pub struct Selection {
     /// The source or the mount point; without it, `log` reads every log
-    pub dir: Option<PathBuf>,
+    dir: Option<PathBuf>,
 
     /// Read this log and its rotated files; - is standard input
     #[arg(long, conflicts_with = "dir")]
@@ -52,17 +53,21 @@ impl Selection {
         })
     }
 
+    pub fn named_dir(&self) -> NamedDir {
+        NamedDir::new(self.dir.as_deref())
+    }
+
     pub fn logs(&self) -> Result<Vec<PathBuf>> {
         match &self.file {
             Some(file) => Ok(vec![file.clone()]),
-            None => locate::log_paths(self.dir.as_deref(), output::warn),
+            None => self.named_dir().logs(output::warn),
         }
     }
 
     /// The calls that the daemon of `log` sees running now. Only root may ask it.
     pub fn running(&self, log: &Path, filter: &Filter) -> Vec<RunningCall> {
         let is_present = self.until.is_none() && self.file.is_none();
-        let mount = is_present.then(|| locate::mount_with_log(self.dir.as_deref(), log)).flatten();
+        let mount = is_present.then(|| self.named_dir().mount_with_log(log)).flatten();
         let Some(mount) = mount else { return Vec::new() };
         let mut calls =
             daemon_client::status(mount.device).map(|status| status.running).unwrap_or_default();
@@ -74,7 +79,7 @@ impl Selection {
     }
 
     pub fn log(&self) -> Result<PathBuf> {
-        self.file.clone().map_or_else(|| locate::log_path(self.dir.as_deref(), output::warn), Ok)
+        self.file.clone().map_or_else(|| self.named_dir().log(output::warn), Ok)
     }
 }
 

@@ -9,13 +9,12 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 
 use super::output;
-use crate::daemon_client;
 use crate::host::consumer::{Consumer, discover};
 use crate::host::features::{FEATURES, Feature};
+use crate::host::locate::NamedDir;
 use crate::host::mount_status::{HostMounts, MountStatus};
 use crate::host::mount_users::BindState;
 use crate::host::stale_source::StaleSource;
-use crate::host::timeout;
 use crate::model::{Error, RawName, Result};
 use crate::plugin::Kind;
 use crate::sys::mount::health::Health;
@@ -46,8 +45,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let dir = args.dir.as_deref().map(timeout::resolve);
-    let reports = gather(dir.as_deref())?;
+    let reports = gather(args.dir.as_deref())?;
     let is_up = is_up(&reports);
     if args.prometheus {
         output::print(|out| prometheus::write(out, is_up, &reports))?;
@@ -57,8 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         output::print(|out| text::write(out, &reports))?;
     }
     if reports.is_empty() {
-        let step = "run `execfs doctor` to see whether one is needed, and where";
-        return Err(daemon_client::no_mount(dir.as_deref()).next(step));
+        return Err(NamedDir::new(args.dir.as_deref()).no_mount());
     }
     Ok(output::exit_status(is_up))
 }
