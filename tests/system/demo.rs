@@ -99,9 +99,8 @@ fn it_goes_through_sudo_when_it_is_not_root() {
 fn there_is_a_man_page_for_each_command() {
     execfs(&["generate", "share"]).exits(0);
     let help = execfs(&["--help"]).exits(0).stdout;
-    let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let names =
-        commands.take_while(|line| !line.is_empty()).filter_map(|line| line[2..].split(' ').next());
+    let commands = help.lines().take_while(|line| *line != "Options:");
+    let names = commands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let names: Vec<_> = names.filter(|name| !["", "help"].contains(name)).collect();
     assert!(names.contains(&"install") && !names.contains(&"generate"), "{names:?}");
     let completions = fs::read_to_string("share/bash-completion/completions/execfs").unwrap();
