@@ -1,0 +1,1 @@
+../linux-5.10/views.sh
