@@ -182,18 +182,26 @@ GLOBAL int describe_arguments(u32 slot, u64 argv, u64 envp, u64 pointer_size) {
     return 0;
 }
 
-// Passes the current task's memory on to the reader, in chunks.
+// Sends the start of `data` in the drafted event, and says whether to go on with the rest.
+GLOBAL int send_chunk(u32 slot, u64 data, u64 size) {
+    DRAFT(d, slot);
+    u64 length = BELOW(2 * CHUNK, size < CHUNK ? size : CHUNK);
+    if (!length || length > CHUNK)
+        return 0;
+    if (ring_is_fuller_than(2) || probe_read_user(d->output.data, length, data) ||
+        ringbuf_output(&events, &d->output, sizeof d->output - CHUNK + length, RB_NO_WAKEUP))
+        return count_drop(DROPPED_OUTPUT, size);
+    return size > CHUNK;
+}
+
+// Passes the current task's memory on to the reader. With the branches of `send_chunk` in this loop,
+// the verifier of Linux 5.10 would give up.
 GLOBAL int send(u32 slot, u64 id, u64 stream, u64 data, u64 size) {
     DRAFT(d, slot);
     d->output.type = OUTPUT_EVENT, d->output.call = id, d->output.stream = stream;
     LOOP(i, STRINGS_LIMIT / CHUNK) {
-        u64 length = BELOW(2 * CHUNK, size < CHUNK ? size : CHUNK);
-        if (!length || length > CHUNK)
+        if (!send_chunk(slot, data + i * CHUNK, size - i * CHUNK))
             break;
-        if (ring_is_fuller_than(2) || probe_read_user(d->output.data, length, data) ||
-            ringbuf_output(&events, &d->output, sizeof d->output - CHUNK + length, RB_NO_WAKEUP))
-            return count_drop(DROPPED_OUTPUT, size);
-        data += length, size -= length;
     }
     return 0;
 }
