@@ -12,6 +12,7 @@ use super::registry::RUN_DIR;
 use crate::config::Config;
 use crate::model::{Error, RawName, Result};
 use crate::sys::file::MAX_SYMLINKS;
+use crate::sys::mountinfo::{self, Mount};
 
 /// What systemd, the shell and the C library read in order to run the unit's commands.
 const SYSTEM_FILES: [&str; 12] = [
@@ -65,10 +66,23 @@ pub fn require_programs_outside(
 }
 
 fn require_outside(root: &Path, dirs: &[&Path], what: &str, path: &Path, step: &str) -> Result<()> {
-    let reached = resolve_until(root, path, dirs);
+    let mounts = if root == "/" { mountinfo::own().unwrap_or_default() } else { Vec::new() };
+    let others = Vec::from_iter(dirs.iter().flat_map(|dir| other_paths(&mounts, dir)));
+    let dirs = Vec::from_iter(dirs.iter().copied().chain(others.iter().map(PathBuf::as_path)));
+    let reached = resolve_until(root, path, &dirs);
     let Some(dir) = dirs.iter().find(|dir| reached.starts_with(dir)) else { return Ok(()) };
     let (path, dir) = (RawName::new(path), RawName::new(dir));
     Err(Error::usage(format!("{what} {path} would be inside the mount, in {dir}")).next(step))
+}
+
+/// Where bind mounts show `dir` too. A mount on `dir` would propagate to those places.
+fn other_paths(mounts: &[Mount], dir: &Path) -> Vec<PathBuf> {
+    let Some(own) = mountinfo::crossed(mounts, dir).pop() else { return Vec::new() };
+    let in_filesystem = own.root.join(dir.strip_prefix(&own.point).unwrap_or(dir));
+    let binds = mounts.iter().filter(|bind| bind.device == own.device && bind.receives_propagation);
+    binds
+        .filter_map(|bind| Some(bind.point.join(in_filesystem.strip_prefix(&bind.root).ok()?)))
+        .collect()
 }
 
 /// `path` with its symlinks resolved, or the first of `dirs` that the kernel would enter on the way.

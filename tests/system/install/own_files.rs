@@ -57,6 +57,8 @@ fn neither_install_nor_a_unit_written_by_hand_covers_it() {
         let refused = installed(&[command, &["/usr/local/bin"]].concat());
         refused.exits(2).says("own binary").says("execfs doctor /usr/local/bin");
     }
+    sh("mount --make-shared /; mkdir /srv/other; mount --bind /usr/local /srv/other");
+    installed(&["install", "/srv/other/bin"]).exits(2).says("own binary");
     // The unit's cleanup script would still look there for systemctl and umount.
     place_binary("/usr/bin/execfs");
     fs::remove_file(BINARY).unwrap();
