@@ -97,6 +97,8 @@ fn an_unclear_upgrade_is_refused() {
     sh("diff -r --no-dereference before image/etc");
 
     // To go on would leave the grant wider than the command says.
+    sh(&format!("echo '# edited' >>{POLICY}"));
+    in_image("install /opt/cni/bin --pod another/pod").exits(2).says("cannot narrow");
     sh(&format!("sed -i /^pods/d {POLICY}"));
     in_image("install /opt/cni/bin --pod a/b").exits(2).says("cannot narrow");
 

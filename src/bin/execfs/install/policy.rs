@@ -114,12 +114,11 @@ impl Planner<'_> {
                 "give this mount another --name, or uninstall that one and move its file away",
             ));
         }
-        let is_wide = |grant: &Grant| grant.name == DEFAULT_GRANT && !grant.workloads.is_narrowed();
-        if is_edited && !flags.pods.is_empty() && present.grants.iter().any(is_wide) {
+        if is_edited && !flags.pods.is_empty() && present.grants != requested.grants {
             return Err(Error::usage(format!(
-                "{path} has been edited, so --pod cannot narrow its grant, which is for every pod"
+                "{path} has been edited, so --pod cannot narrow its grant"
             ))
-            .next(format!("add `pods` to that grant, and run `execfs install --name {name}`")));
+            .next(format!("set `pods` in that grant, and run `execfs install --name {name}`")));
         }
         if is_edited && present != requested {
             self.warnings.push(format!(
