@@ -24,7 +24,7 @@ pub fn check(facts: &RuntimeFacts, last_add: Option<Timestamp>, list: &mut Check
         findings.extend(errors.map(|(path, defect)| Finding::from(defect.clone()).at(path)));
     }
     let of_handlers = handlers(facts, list);
-    if of_handlers.is_empty() {
+    if of_handlers.iter().all(|finding| finding.severity == Severity::Warning) {
         findings.extend(reported::of_sandboxes(facts, last_add));
     }
     findings.extend(of_handlers);
@@ -147,8 +147,11 @@ fn handler(program: &HandlerProgram, handlers: &str, examined: &ProgramFacts) ->
         ProgramRole::OciRuntime => ("OCI runtime", "BinaryName option"),
     };
     let name = word(&program.name);
-    let effect = format!("No pod with the runtime handler {handlers} can start");
-    match (&program.location, &examined.failure) {
+    let mut effect = format!("No pod with the runtime handler {handlers} can start");
+    if program.may_be_unused {
+        effect += ", if this containerd is recent enough to use runtime_path";
+    }
+    let finding = match (&program.location, &examined.failure) {
         (Location::Missing(directories), _) => {
             let list = Vec::from_iter(directories.iter().map(word)).join(", ");
             let detail = format!("{effect}. Its {role}, {name}, is in none of {list}.");
@@ -180,7 +183,9 @@ fn handler(program: &HandlerProgram, handlers: &str, examined: &ProgramFacts) ->
             )
         }
         _ => None,
-    }
+    };
+    // If it is used, the runtime's own error for a pod is a fault.
+    finding.map(|finding| finding.warning_if(program.may_be_unused))
 }
 
 /// A fault if the runtime has another, which the restart may cure.

@@ -130,6 +130,7 @@ fn oci_runtimes(tables: &[Value]) -> Vec<HandlerProgram> {
         let path = PathBuf::from(string(at(section, &["runtime_path"]))?);
         let location = Location::Found(path.clone());
         Some(HandlerProgram {
+            may_be_unused: false,
             handler: handler.clone(),
             role: ProgramRole::OciRuntime,
             name: path,

@@ -88,6 +88,8 @@ pub struct HandlerProgram {
     /// As it is configured: a path, or a name to search for.
     pub name: PathBuf,
     pub location: Location,
+    /// containerd before 1.6.21 and 1.7.1 reports a `runtime_path` and does not use it.
+    pub may_be_unused: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

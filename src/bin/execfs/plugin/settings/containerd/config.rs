@@ -36,6 +36,7 @@ pub struct Networks {
 pub struct Handler {
     /// A type such as `io.containerd.runc.v2`, or a path.
     pub shim: String,
+    pub has_runtime_path: bool,
     /// `None` for a shim that is not known to run one.
     pub oci_runtime: Option<String>,
     /// `None` if it has the runtime's usual networks.
@@ -122,6 +123,7 @@ impl Handler {
         let count = network_count(last(tables, "cni_max_conf_num"), usize::MAX);
         Self {
             shim: string(last(tables, "runtime_path")).unwrap_or(runtime_type).to_owned(),
+            has_runtime_path: string(last(tables, "runtime_path")).is_some(),
             oci_runtime: runtime_type
                 .starts_with("io.containerd.runc.")
                 .then(|| string(binary).unwrap_or("runc").to_owned()),

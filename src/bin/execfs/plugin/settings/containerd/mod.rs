@@ -53,11 +53,11 @@ pub fn settings(flags: &GoFlags, files: &dyn ConfigFiles, answer: &CriAnswer) ->
     let state = flags.last(&["state"]).or(tables.string(&["state"])).unwrap_or(DEFAULT_STATE);
     runtime.looks_idle = state == DEFAULT_STATE && looks_idle(files);
 
+    // In containerd 2 this setting belongs to another plugin.
+    let is_version_1 = status.as_ref().is_some_and(|status| status.get("sandboxImage").is_some());
     let config = match &status {
         Some(status) => {
             let running = CriConfig::new(&[status]);
-            // In containerd 2 this setting belongs to another plugin.
-            let is_version_1 = status.get("sandboxImage").is_some();
             let filed = if is_version_1 {
                 tables.as_version_1_reads()
             } else {
@@ -104,7 +104,8 @@ pub fn settings(flags: &GoFlags, files: &dyn ConfigFiles, answer: &CriAnswer) ->
         configuration.plugins.push(ConfiguredPlugin { name, named_in: None, version });
     }
     let opt = tables.string(&["plugins", "io.containerd.internal.v1.opt", "path"]);
-    runtime.programs = handler_programs(&config, opt.unwrap_or("/opt/containerd").as_ref(), files);
+    runtime.programs =
+        handler_programs(&config, is_version_1, opt.unwrap_or("/opt/containerd").as_ref(), files);
     let directories = runtime::divide(config.plugin_directories, configuration, files);
     Ok(Settings { directories, runtime: Some(runtime), ..Settings::default() })
 }
@@ -265,6 +266,7 @@ fn stale(loaded: &Network, files: &dyn ConfigFiles) -> Option<Difference> {
 /// containerd puts `opt`'s `bin` before its PATH, and its shims inherit both.
 fn handler_programs(
     config: &CriConfig,
+    is_version_1: bool,
     opt: &Path,
     files: &dyn ConfigFiles,
 ) -> Vec<HandlerProgram> {
@@ -299,6 +301,9 @@ fn handler_programs(
                 role,
                 location: locate(&name, also),
                 name,
+                may_be_unused: is_version_1
+                    && settings.has_runtime_path
+                    && matches!(role, ProgramRole::Shim),
             });
         };
         add(
