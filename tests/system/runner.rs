@@ -199,6 +199,8 @@ fn run_inside(test: &Test) {
             c"mode=755",
         )
         .unwrap();
+        // doctor would find the CNI plugins that podman or skopeo has installed on this machine.
+        crate::support::sh("test ! -d /usr/lib/cni || mount -t tmpfs empty /usr/lib/cni");
     }
     (test.body)();
     // Everything is about to be killed at once, and must not be left waiting on a mount.
