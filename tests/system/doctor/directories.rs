@@ -140,7 +140,8 @@ fn a_source_that_is_no_longer_the_one_served() {
     let changes = [
         "mv source old; cp -a old source",
         "mount -t tmpfs -o mode=755 tmpfs source; cp -a old/* source",
-        "mount --bind old/nodeagent~uds source/nodeagent~uds",
+        // No grant applies on another filesystem.
+        "chmod 555 old/nodeagent~uds/uds; mount --bind old/nodeagent~uds source/nodeagent~uds",
         "mount -o remount,bind,ro source/nodeagent~uds",
     ];
     for change in changes {

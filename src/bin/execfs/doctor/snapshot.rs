@@ -142,18 +142,21 @@ pub struct KernelFacts {
 #[derive(Default)]
 pub struct MountFacts {
     /// `None` if the source did not answer in time.
-    pub granted_files: Option<Vec<GrantedFile>>,
-    /// The units in `Before=` of its unit, if systemd answered.
-    pub starts_before: Option<Vec<String>>,
+    pub granted_files: Option<Looked<Vec<GrantedFile>>>,
+    /// The units in `Before=` of its unit, if it has one.
+    pub starts_before: Option<Looked<Vec<String>>>,
     /// The systemd service that its daemon runs in.
     pub daemon_service: Option<String>,
     pub blindness: Option<Blindness>,
     pub has_replaced_binary: bool,
-    pub stale_source: Option<StaleSource>,
-    pub privileged: Vec<PrivilegedPlugin>,
+    pub stale_source: Option<Looked<StaleSource>>,
+    pub privileged: Option<Looked<Vec<PrivilegedPlugin>>>,
     /// The oldest first.
     pub hung: Vec<HungCall>,
 }
+
+/// A fact, or why it could not be found out.
+pub type Looked<T> = Result<T, String>;
 
 /// A bind on the host, as for a subPath, of an execfs mount that has ended.
 pub struct DeadBind {

@@ -18,6 +18,7 @@ use crate::daemon_client::DaemonClient;
 use crate::exec::SourceView;
 use crate::model::{RawName, word};
 use crate::sys::file;
+use crate::sys::mountinfo::Mount;
 
 #[derive(Serialize, Deserialize)]
 pub struct StaleSource {
@@ -34,20 +35,24 @@ enum SourceChange {
 }
 
 impl StaleSource {
-    /// `None` also if the daemon or the source does not answer.
-    pub fn find(mount: &MountStatus, table: &MountTable) -> Option<Self> {
-        let device = mount.status().and(mount.device)?;
-        try_in_child(FILE_TIMEOUT, || {
-            let client = DaemonClient::connect(device).ok()?;
-            let points = table.mounts.iter().map(|it| &it.point);
-            let nested =
-                points.filter(|it| it.starts_with(&mount.source) && !is_covered(table, it));
+    /// `None` also for a daemon that has given no status, which is reported as that.
+    pub fn find(mount: &MountStatus, table: &MountTable) -> Result<Option<Self>, String> {
+        let Some(device) = mount.status().and(mount.device) else { return Ok(None) };
+        let find_in = |client: DaemonClient| {
+            let points = table.mounts.iter().map(|mount| &mount.point);
+            let nested = points
+                .filter(|point| point.starts_with(&mount.source) && !is_covered(table, point));
             [&mount.source].into_iter().chain(nested).find_map(|path| {
                 let below = path.strip_prefix(&mount.source).ok()?;
-                let change = compare(client.source(), below, path, table)?;
+                let shown = table.mount_at(&mount.mountpoint.join(below));
+                let change = match shown.filter(|shown| !shown.is_execfs()) {
+                    Some(submount) => compare_submounts(submount, table.mount_at(path)?),
+                    None => compare(client.source(), below, path, table),
+                }?;
                 Some(Self { path: RawName::new(path), change })
             })
-        })
+        };
+        try_in_child(FILE_TIMEOUT, || DaemonClient::connect(device).map(find_in))
     }
 
     /// The commands that make a new mount. `systemctl restart` would be a takeover.
@@ -56,7 +61,7 @@ impl StaleSource {
             .then(|| format!("mkdir -p {}", word(&mount.source)));
         let remount = match &mount.unit {
             Some(unit) => {
-                ["stop", "start"].map(|it| format!("systemctl {it} {}", word(unit))).into()
+                ["stop", "start"].map(|verb| format!("systemctl {verb} {}", word(unit))).into()
             }
             None => mount.remount_commands(None),
         };
@@ -66,7 +71,16 @@ impl StaleSource {
 
 /// Whether `path` leads to an execfs mount, and not to the disk.
 fn is_covered(table: &MountTable, path: &Path) -> bool {
-    table.mount_at(path).map(|it| it.id) != table.mount_beneath(path).map(|it| it.id)
+    table.mount_at(path).map(|mount| mount.id) != table.mount_beneath(path).map(|mount| mount.id)
+}
+
+/// Another filesystem below the source is shown by a bind mount on top of execfs.
+fn compare_submounts(shown: &Mount, in_source: &Mount) -> Option<SourceChange> {
+    if (shown.device, &shown.root) != (in_source.device, &in_source.root) {
+        return Some(SourceChange::Replaced);
+    }
+    let is_same = (shown.noexec, shown.read_only) == (in_source.noexec, in_source.read_only);
+    (!is_same).then_some(SourceChange::Remounted)
 }
 
 /// Compares `below`, in the daemon's `source`, with `path` on the host.
@@ -78,8 +92,9 @@ fn compare(
 ) -> Option<SourceChange> {
     let served = file::open_path_beneath(source, below).ok()?;
     if !is_covered(table, path) {
-        let inode =
-            |fd: &OwnedFd| file::stat_cached(fd, "".as_ref()).map(|it| (it.device, it.inode)).ok();
+        let inode = |fd: &OwnedFd| {
+            file::stat_cached(fd, "".as_ref()).map(|stat| (stat.device, stat.inode)).ok()
+        };
         match file::open_path(path) {
             Err(Errno::ENOENT | Errno::ENOTDIR) => return Some(SourceChange::Removed),
             Ok(now) if inode(&now)? != inode(&served)? => return Some(SourceChange::Replaced),

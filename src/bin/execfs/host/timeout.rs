@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::daemon::registry;
-use crate::model::RawName;
+use crate::model::{RawName, reason};
 use crate::sys::child;
 
 /// For a few files.
@@ -26,17 +26,18 @@ pub fn in_child<T: Serialize + DeserializeOwned>(
         .ok_or_else(|| io::Error::new(io::ErrorKind::TimedOut, late()))
 }
 
+/// The same for `work` that can fail. Either error comes back as its reason.
+pub fn try_in_child<T: Serialize + DeserializeOwned, E: ToString>(
+    timeout: Duration,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T, String> {
+    in_child(timeout, || work().map_err(|error| error.to_string())).map_err(reason)?
+}
+
 /// `dir` as mountinfo would spell it, or as it is given if a mount on the way is stalled.
 pub fn resolve(dir: &Path) -> PathBuf {
     match in_child(Duration::from_secs(1), || RawName::new(registry::resolve(dir))) {
         Ok(path) => path.as_path().to_owned(),
         Err(_) => std::path::absolute(dir).unwrap_or_default().components().collect(),
     }
-}
-
-pub fn try_in_child<T: Serialize + DeserializeOwned>(
-    timeout: Duration,
-    work: impl FnOnce() -> Option<T>,
-) -> Option<T> {
-    in_child(timeout, work).ok()?
 }

@@ -14,7 +14,8 @@ use crate::model::{Error, RawName, Result, Uid};
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// The source or the mount point; without it, `log` reads every log
+    /// The source or the mount point; may be left out if there is only one mount, or to have `log`
+    /// read every log
     dir: Option<PathBuf>,
 
     /// Read this log and its rotated files; - is standard input

@@ -84,7 +84,11 @@ fn gather(dir: Option<&Path>) -> Result<Vec<MountReport>> {
         let holders = consumers
             .iter()
             .filter_map(|consumer| Some((consumer.clone(), consumer.hold(&mount)?)));
-        let stale_source = StaleSource::find(&mount, &host.table);
+        let stale_source = StaleSource::find(&mount, &host.table).unwrap_or_else(|why| {
+            let source = RawName::new(&mount.source);
+            output::warn(format_args!("cannot tell whether {source} has been replaced: {why}"));
+            None
+        });
         MountReport { consumers: holders.collect(), stale_source, mount }
     };
     Ok(host.mounts.into_iter().map(report).collect())

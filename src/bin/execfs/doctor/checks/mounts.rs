@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{remedies, takeover, writable};
 use crate::coverage::PrivilegedPlugin;
 use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
-use crate::doctor::snapshot::{DeadBind, MountFacts, Snapshot};
+use crate::doctor::snapshot::{DeadBind, Looked, MountFacts, Snapshot};
 use crate::host::blindness::Blindness;
 use crate::host::consumer::Consumer;
 use crate::host::mount_status::MountStatus;
@@ -52,17 +52,19 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
             Finding::warning(Cause::LogUnwritable, detail, remedy).at(&status.config.log)
         }));
     }
-    list.findings.extend(facts.privileged.iter().map(|plugin| setuid_ignored(mount, plugin)));
+    record_unknowns(mount, facts, list);
+    let privileged = facts.privileged.iter().flatten().flatten();
+    list.findings.extend(privileged.map(|plugin| setuid_ignored(mount, plugin)));
     list.findings.extend(facts.has_replaced_binary.then(|| replaced_binary(mount)));
     list.findings.extend(takeover::check(mount, facts.daemon_service.as_deref()));
-    // Without a reply from the daemon, the grants are not known.
-    if !matches!(mount.daemon, Some(Err(_))) {
+    if !matches!(mount.daemon, Some(Err(_))) && !matches!(facts.granted_files, Some(Err(_))) {
         list.check(
             writable::check(mount, facts),
             format!("Only root can change what {point} grants"),
         );
     }
     match &mount.unit {
+        Some(_) if matches!(facts.starts_before, Some(Err(_))) => {}
         Some(unit) => {
             let passed = format!("{unit} is enabled, and starts before the consumers");
             list.check(
@@ -72,6 +74,23 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
         }
         None if snapshot.has_systemd => list.findings.push(no_unit(mount, facts)),
         None => {}
+    }
+}
+
+fn record_unknowns(mount: &MountStatus, facts: &MountFacts, list: &mut Checklist) {
+    fn why_unknown<T>(fact: &Option<Looked<T>>) -> Option<&String> {
+        fact.as_ref()?.as_ref().err()
+    }
+    for (what, why) in [
+        ("who can change the granted files", why_unknown(&facts.granted_files)),
+        ("whether the unit starts before the consumers", why_unknown(&facts.starts_before)),
+        ("whether the source has been replaced", why_unknown(&facts.stale_source)),
+        ("whether a plugin is setuid", why_unknown(&facts.privileged)),
+    ] {
+        if let Some(why) = why {
+            let what = format!("{what}, for the mount at {}", RawName::new(&mount.mountpoint));
+            list.did_not_look_at(Subject::Mounts, &what, why);
+        }
     }
 }
 
@@ -184,7 +203,7 @@ fn no_unit(mount: &MountStatus, facts: &MountFacts) -> Finding {
 
 /// Whether a service that starts a consumer could start before `unit`.
 fn unit_order(snapshot: &Snapshot, unit: &str, facts: &MountFacts) -> Option<Finding> {
-    let before = facts.starts_before.as_ref()?;
+    let before = facts.starts_before.as_ref()?.as_ref().ok()?;
     let mut services: BTreeSet<_> =
         snapshot.running.iter().filter_map(|it| it.service.clone()).collect();
     services.extend(snapshot.platform.iter().flat_map(|it| it.services).map(|&it| it.to_owned()));

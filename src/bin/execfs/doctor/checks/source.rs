@@ -7,7 +7,7 @@ use crate::host::mount_users::BindState;
 use crate::model::Cause;
 
 pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Option<Finding> {
-    let stale = snapshot.serving.get(&mount.mountpoint)?.stale_source.as_ref()?;
+    let stale = snapshot.serving.get(&mount.mountpoint)?.stale_source.as_ref()?.as_ref().ok()?;
     let holders = snapshot.running.iter().filter(|it| it.hold(mount) == Some(BindState::Attached));
     let mut restarts: Vec<_> = holders.flat_map(|it| it.restart_command.clone()).collect();
     restarts.dedup();

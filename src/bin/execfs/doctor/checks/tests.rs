@@ -67,7 +67,7 @@ fn served_host(facts: MountFacts) -> Snapshot {
         daemon: None,
         saved_config: None,
     });
-    let granted_files = Some(facts.granted_files.unwrap_or_default());
+    let granted_files = facts.granted_files.or(Some(Ok(Vec::new())));
     snapshot.serving.insert("/p".into(), MountFacts { granted_files, ..facts });
     snapshot
 }
@@ -127,10 +127,27 @@ fn a_consumer_must_have_the_mount_and_watch_it() {
 
 #[test]
 fn the_unit_must_start_before_the_consumer() {
-    let before =
-        |unit: &str| MountFacts { starts_before: Some(vec![unit.into()]), ..Default::default() };
+    let before = |unit: &str| MountFacts {
+        starts_before: Some(Ok(vec![unit.into()])),
+        ..Default::default()
+    };
     assert!(codes(&served_host(before("kubelet.service"))).is_empty());
     assert_eq!(codes(&served_host(before("other.service"))), ["unit-order?"]);
+}
+
+#[test]
+fn what_could_not_be_found_out_about_a_mount_has_not_passed() {
+    let list = super::run(&[served_host(MountFacts {
+        granted_files: Some(Err("no answer".into())),
+        starts_before: Some(Err("no answer".into())),
+        stale_source: Some(Err("no answer".into())),
+        privileged: Some(Err("no answer".into())),
+        ..Default::default()
+    })]);
+    let unanswered = list.checks.iter().filter(|check| check.detail.ends_with("no answer"));
+    assert_eq!(unanswered.filter(|check| !check.checked).count(), 4);
+    let is_claim = |line: &String| line.contains("Only root") || line.contains("starts before");
+    assert!(!list.passed.iter().any(is_claim), "{:?}", list.passed);
 }
 
 #[test]
@@ -147,7 +164,7 @@ fn only_root_may_write_a_granted_file() {
             writing_users: Vec::new(),
             writing_groups: vec![Gid(group)],
         };
-        let facts = MountFacts { granted_files: Some(vec![file]), ..Default::default() };
+        let facts = MountFacts { granted_files: Some(Ok(vec![file])), ..Default::default() };
         assert_eq!(codes(&served_host(facts)) == ["writable-driver"], is_fault, "{mode:o}");
     }
 }

@@ -11,7 +11,7 @@ pub fn check(mount: &MountStatus, facts: &MountFacts) -> Vec<Finding> {
         let remedy = Remedy::new("Check the filesystem that holds it.");
         return vec![Finding::fault(Cause::StalledMount, detail, remedy).at(&mount.source)];
     };
-    files.iter().filter_map(check_file).collect()
+    files.iter().flatten().filter_map(check_file).collect()
 }
 
 fn check_file(file: &GrantedFile) -> Option<Finding> {

@@ -23,22 +23,24 @@ use crate::sys::mount::health::{self, Health};
 use crate::sys::{child, file};
 
 pub fn facts(mount: &MountStatus, host: &HostMounts) -> Result<MountFacts> {
-    let files = child::run_with_timeout(SCAN_TIMEOUT, || granted_files(mount).unwrap_or_default());
+    let source = RawName::new(&mount.source);
+    let connect = || {
+        let device = mount.device.ok_or("it is not mounted")?;
+        DaemonClient::connect(device).map_err(|error| error.to_string())
+    };
+    let files = child::run_with_timeout(SCAN_TIMEOUT, || Ok(granted_files(mount, &connect()?)));
     let before = |unit: &str| {
-        let show = || systemctl::run(&["show", "--property=Before", "--value", unit]).ok();
-        Some(try_in_child(SCAN_TIMEOUT, show)?.split_whitespace().map(String::from).collect())
+        let show = || systemctl::run(&["show", "--property=Before", "--value", unit]);
+        Ok(try_in_child(SCAN_TIMEOUT, show)?.split_whitespace().map(String::from).collect())
     };
-    let privileged = || {
-        let client = DaemonClient::connect(mount.device?).ok()?;
-        Some(privileged_plugins(client.source(), mount.record.as_ref()?.kind))
-    };
+    let privileged = || connect().map(|client| privileged_plugins(client.source(), mount.kind));
     let daemon = mount.status().and_then(|status| Process::open(status.pid).ok());
     Ok(MountFacts {
-        granted_files: files.cannot(format_args!("examine {}", RawName::new(&mount.source)))?,
-        starts_before: mount.unit.as_deref().and_then(before),
+        granted_files: files.cannot(format_args!("examine {source}"))?,
+        starts_before: mount.unit.as_deref().map(before),
         daemon_service: daemon.as_ref().and_then(mount_users::service),
-        stale_source: StaleSource::find(mount, &host.table),
-        privileged: try_in_child(SCAN_TIMEOUT, privileged).unwrap_or_default(),
+        stale_source: StaleSource::find(mount, &host.table).transpose(),
+        privileged: Some(try_in_child(SCAN_TIMEOUT, privileged)),
         blindness: mount.status().and_then(|status| Blindness::of(status.pid)),
         has_replaced_binary: mount.has_replaced_binary(),
         hung: hung_calls(mount),
@@ -56,8 +58,7 @@ fn hung_calls(mount: &MountStatus) -> Vec<HungCall> {
         .collect()
 }
 
-fn granted_files(mount: &MountStatus) -> Option<Vec<GrantedFile>> {
-    let client = DaemonClient::connect(mount.device?).ok()?;
+fn granted_files(mount: &MountStatus, client: &DaemonClient) -> Vec<GrantedFile> {
     let policy = client.policy();
     let mut pending = vec![PathBuf::new()];
     let mut files = Vec::new();
@@ -72,7 +73,7 @@ fn granted_files(mount: &MountStatus) -> Option<Vec<GrantedFile>> {
             }
         }
     }
-    Some(files)
+    files
 }
 
 fn describe(path: &Path, disk: &InodePerms) -> GrantedFile {
