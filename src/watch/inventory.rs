@@ -20,6 +20,7 @@ use crate::fs::state_log::{self, StateLog};
 use crate::log::record::{ChangeKind, FileFacts};
 use crate::model::{Gid, Mode, RawName, Uid};
 use crate::sys::file::{self, Stat};
+use crate::sys::threads;
 
 /// Other files may take only a part of the room, so that they cannot keep a plugin out.
 const MAX_FILES: usize = 6144;
@@ -186,7 +187,11 @@ impl Inventory {
         if self.copier.is_none() && !std::mem::replace(&mut self.is_copied, true) {
             let mut copier = Command::new("/proc/self/exe");
             copier.arg0("execfs").args(["copy-inventory", "--"]).arg(&self.copy).process_group(0);
-            let spawned = File::open(&self.path).and_then(|list| copier.stdin(list).spawn());
+            let list = &self.path;
+            // Until its execve, a child holds our descriptors. One that an installer has written
+            // through would make the new driver busy.
+            let spawned =
+                threads::with_own_descriptors(move || copier.stdin(File::open(list)?).spawn());
             let warn = |error: &_| tracing::warn!("cannot save the list of plugins: {error}");
             self.copier = spawned.inspect_err(warn).ok();
         }
