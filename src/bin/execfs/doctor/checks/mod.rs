@@ -75,7 +75,12 @@ pub fn run(snapshots: &[Snapshot]) -> Checklist {
 fn tidy(list: &mut Checklist) {
     let key = |finding: &Finding| (finding.cause.clone(), finding.path.clone());
     // A restart may cure any other fault, and any other fault may be why a consumer exits.
-    let rank = |cause: &Cause| (*cause != Cause::NeedsRestart, *cause == Cause::ConsumerFailing);
+    let rank = |cause: &Cause| match cause {
+        Cause::NeedsRestart => 0,
+        Cause::StalledMount | Cause::DeadMount => 1,
+        Cause::ConsumerFailing => 3,
+        _ => 2,
+    };
     list.findings.sort_by_key(|finding| {
         (finding.severity, rank(&finding.cause), key(finding), finding.consumer.is_some())
     });
