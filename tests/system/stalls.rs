@@ -105,22 +105,28 @@ fn a_lease_holds_up_no_worker() {
     assert_eq!(truncate(), Ok(()));
 }
 
-/// Returns a caller that holds the lock on `mnt/a`, once the courier is waiting for that lock.
-fn block_invalidation(courier: u32, other: &Mount) -> Child {
-    put("source/a/gone", 0o644, "");
-    fs::metadata("mnt/a/gone").unwrap();
+/// Returns a caller that holds the lock on `mnt/a`, once the courier has been told to report a
+/// removal there, for which it needs that lock.
+fn block_invalidation(other: &Mount) -> Child {
+    let wait_for_change = |change: &str| {
+        let is_it = |line: &serde_json::Value| line["path"] == "a/a" && line["change"] == change;
+        wait_until(change, || log_lines("exec.jsonl").iter().any(is_it));
+    };
+    put("source/a/a", 0o755, program());
+    wait_for_change("installed");
+    fs::metadata("mnt/a/a").unwrap();
     let mut caller = prepare(&compile("mapped-listing", &[]), STRANGER, &["stalled/verb", "mnt/a"]);
     other.freeze();
     let_go(&mut caller);
     wait_until("the caller to stall", || is_in_syscall(caller.id(), libc::SYS_getdents64));
-    fs::remove_file("source/a/gone").unwrap();
-    wait_until("the invalidation", || is_in_syscall(courier, libc::SYS_write));
+    fs::remove_file("source/a/a").unwrap();
+    wait_for_change("removed");
     caller
 }
 
 fn a_kill_in_an_invalidation_releases_every_caller() {
     let (other, mut mount) = (other_mount(), Mount::beside(&[]));
-    let mut caller = block_invalidation(courier_of(mount.daemon.id()), &other);
+    let mut caller = block_invalidation(&other);
     mount.end(Signal::KILL);
     assert!(rustix::fs::statfs("mnt").is_err());
     other.signal(Signal::CONT);
@@ -132,14 +138,14 @@ fn a_stuck_invalidation_does_not_cost_the_successor_its_mount() {
     put(scratch("source").join(DRIVER), 0o550, program());
     let (other, mut supervisor) = (other_mount(), Supervisor::start(&[]));
     let courier = courier_of(supervisor.pid());
-    let mut caller = block_invalidation(courier, &other);
-    let mut tracer = trace_with(courier, &["--trace=connect", "-otrace"]);
+    let mut caller = block_invalidation(&other);
     supervisor.restart();
-    wait_until("the courier to look for a successor", || sh("cat trace").contains("control"));
     other.signal(Signal::CONT);
     assert!(caller.wait().unwrap().success());
-    // It ends with the courier.
-    tracer.wait().unwrap();
+    // Nothing in this namespace reaps it.
+    wait_until("the old courier to end", || {
+        thread_files(courier, "status").all(|status| status.contains("State:\tZ"))
+    });
     assert_eq!(exec_as(NOBODY, scratch("mnt").join(DRIVER)), Ok(true));
 }
 

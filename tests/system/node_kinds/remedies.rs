@@ -93,7 +93,12 @@ fn a_provider_that_is_refused_unused_or_wrong() {
     let finding = comes("bad-reply");
     assert_eq!(finding["path"], "/opt/acme/acme");
     assert!(!finding.to_string().contains("hunter2"));
-    put("/opt/acme/acme", 0o755, "#!/bin/sh\n");
+    let reply = serde_json::json!({
+        "kind": "CredentialProviderResponse",
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "cacheKeyType": "Registry",
+    });
+    put("/opt/acme/acme", 0o755, format!("#!/bin/sh\ncat >/dev/null; echo '{reply}'\n"));
     write(PROVIDERS, providers.replace("/*", "/"));
     is_healthy();
 }

@@ -79,7 +79,8 @@ fn the_three_files_give_the_mount_that_install_gives() {
         assert_eq!(exec_as(NOBODY, &driver), Ok(true));
         assert_eq!(exec_as(STRANGER, &driver), Err(Errno::ACCESS));
         let mut acl = [0; 64];
-        rustix::fs::getxattr(&driver, "system.posix_acl_access", &mut acl).unwrap();
+        as_user(NOBODY, || rustix::fs::getxattr(&driver, "system.posix_acl_access", &mut acl))
+            .unwrap();
         let wanters = sh("cd /etc/systemd/system; ls */execfs@plugins.service");
         (sh("findmnt -n -t fuse.execfs; ls -lR source"), acl, wanters)
     };

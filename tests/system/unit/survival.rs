@@ -67,8 +67,10 @@ fn no_exec_fails_through_200_kills() {
 fn each_exec_is_logged_once_through_20_upgrades() {
     serve();
     let mut made = exec_throughout(20, || {
-        place_binary(BINARY);
-        systemctl(&["restart", UNIT]).exits(0);
+        // Copied by another process. A child of ours that waits in execve for the next daemon
+        // could keep the copy open for writing, and that daemon would then get ETXTBSY.
+        sh(&format!("cp {} {BINARY}.new; mv {BINARY}.new {BINARY}", binary().display()));
+        assert_eq!(systemctl(&["restart", UNIT]).code, Some(0), "{}", journal());
         let exe = fs::read_link(format!("/proc/{}/exe", property("MainPID"))).unwrap();
         assert_eq!(exe.to_str(), Some(BINARY));
     });
