@@ -119,7 +119,7 @@ fn a_missing_provider_stops_the_kubelet() {
         found["path"] == "/opt/providers/cloud" && found["consumer"]["pid"].is_null()
     };
     assert!(crate::doctor::findings(&[]).iter().any(is_missing));
-    mentions(&finds(&only, ["missing-plugin", "consumer-failing"])[1], "detail", "cloud");
+    mentions(&finds(&only, ["missing-plugin", "consumer-failing"])[1], "detail", "did not exist");
     put("/opt/providers/cloud", 0o644, program());
     follow_all(&finds(&only, ["not-executable", "consumer-failing"])[0]);
 
