@@ -66,7 +66,8 @@ pub fn require_programs_outside(
 }
 
 fn require_outside(root: &Path, dirs: &[&Path], what: &str, path: &Path, step: &str) -> Result<()> {
-    let mounts = if root == "/" { mountinfo::own().unwrap_or_default() } else { Vec::new() };
+    let mounts =
+        if root == Path::new("/") { mountinfo::own().unwrap_or_default() } else { Vec::new() };
     let others = Vec::from_iter(dirs.iter().flat_map(|dir| other_paths(&mounts, dir)));
     let dirs = Vec::from_iter(dirs.iter().copied().chain(others.iter().map(PathBuf::as_path)));
     let reached = resolve_until(root, path, &dirs);
