@@ -17,13 +17,17 @@ expect "install" execfs install "$PLUGINS" --config /tmp/policy.toml
 race_as() {
     local cgroup=/sys/fs/cgroup/race.slice/$1.service
     mkdir -p "$cgroup" && echo 0 >"$cgroup/cgroup.procs"
-    expect "$1 gets no wrong answer" as "$2" "/usr/local/bin/race $3 $PLUGINS 200"
+    expect "$1 gets no wrong answer" as "$2" "/usr/local/bin/race $3 $PLUGINS 20000"
 }
 race_as granted 65534 granted &
 race_as another-unit 65534 refused &
 race_as stranger 1000 refused &
 race_as group-member 77 refused &
 race_as root 0 root &
-expect "a reload" execfs reload "$PLUGINS"
-expect "a restart" systemctl restart "$UNIT"
+while [[ $(jobs -pr) ]]; do
+    expect "a reload" execfs reload "$PLUGINS"
+    expect "a restart" systemctl restart "$UNIT"
+    # Spreads them over the race.
+    sleep 15
+done
 wait
