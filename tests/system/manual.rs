@@ -39,6 +39,7 @@ fn the_samples_are_real_output() {
 
     // The controller manager's image has no shell.
     install_as_calico_does(SCRIPT.as_bytes());
+    wait_until("the change", || log_lines(LOG).iter().any(|line| line["change"] == "replaced"));
     look_up_volumes_until("repeated failures", || {
         installed(&["log", "--user=65534", "--failed"]).stdout.contains(" times, until ")
     });
@@ -61,7 +62,7 @@ fn install_as_calico_does(driver: &[u8]) {
 /// The controller manager probes its drivers only when it looks up a pod's volume.
 fn look_up_volumes_until(what: &str, mut has_happened: impl FnMut() -> bool) {
     if kubectl(&["get", "pod/web"]).code != Some(0) {
-        Pod::with_host_path("web", "/srv").create();
+        Pod::with_host_path("web", "/srv").create().run("true");
     }
     eventually(what, || {
         kubectl(&["annotate", "--overwrite", "pod/web", &format!("poke={}", fastrand::u64(..))]);

@@ -46,7 +46,7 @@ fn matches(sample: &[String], real: &[String]) -> bool {
 /// Modes and uid 65534 do not.
 fn without_varying_parts(line: &str) -> String {
     fn steady(part: &str) -> &str {
-        let is_mode = part.len() == 4 && part.starts_with('0');
+        let is_mode = part.len() == 4 && part.starts_with('0') && part.parse::<u16>().is_ok();
         let is_number = part.contains(|c: char| c.is_ascii_digit());
         if is_number && !is_mode && part != "65534" { "N" } else { part }
     }
