@@ -3,7 +3,7 @@
 //! usage: cargo bench --bench exec -- [--json] [--soak] [WORD...]
 //!
 //! A word picks the parts with that in their name. `EXECFS_BESIDE`, a list like `PATH`, names other
-//! builds to measure in place of the peers. `docs/limits.md` has the method.
+//! builds to measure in place of the peers. `docs/performance.md` has the method.
 
 mod footprint;
 mod pod;
