@@ -219,7 +219,7 @@ pub struct Diagnosis {
     pub grant: Option<String>,
     pub detail: Option<String>,
     pub remedy: Option<String>,
-    /// For a refusal: whether a grant can allow it. The first release did not log this.
+    /// For a refusal: whether a grant can allow it. Older logs lack this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grantable: Option<bool>,
 }

@@ -96,7 +96,7 @@ fn a_handover_to_no_one_uncovers() {
     assert_uncovered("source");
 }
 
-/// The first release writes no script, and after a boot no daemon has written it yet.
+/// An older release writes no script, and after a boot no daemon has written it yet.
 fn without_the_script_a_restart_takes_over_and_a_failure_stops() {
     const STOP_POST: &str = "/run/execfs/stop-post";
     let container = Container::binding(serve());
