@@ -217,7 +217,7 @@ fn a_caller_without_a_pid_keeps_its_grant_and_its_groups() {
     let mounted = || {
         let table =
             rustix::fs::openat(&proc, "self/mounts", OFlags::RDONLY, Mode::empty()).unwrap();
-        std::io::read_to_string(File::from(table)).unwrap().contains("fuse.execfs")
+        std::io::read_to_string(File::from(table)).unwrap().contains("/mnt fuse.execfs")
     };
     let mut daemon =
         daemon.args(["mount", "--create", "source", "mnt", "--log", "exec.jsonl"]).spawn().unwrap();
