@@ -73,7 +73,10 @@ fn lacks(request: &Request, view: &View, want: Perms) -> bool {
         view.disk.owner == Uid::ROOT
             || caller.thread().is_ok_and(|thread| thread.shares_our_namespace("user"))
     };
-    !verdict::check(&view.shown, &caller.credentials(), want).allowed && is_certain()
+    // The kernel reads no ACL for the owner. If the daemon refuses it later, the daemon logs that.
+    let is_owner = caller.who.uid == view.disk.owner;
+    let checked = if is_owner && !view.is_closed() { &view.disk } else { &view.shown };
+    !verdict::check(checked, &caller.credentials(), want).allowed && is_certain()
 }
 
 impl Inspector {

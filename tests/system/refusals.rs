@@ -11,7 +11,8 @@ use crate::support::*;
 suite! {
     [Root] a_driver_that_cannot_read_its_settings_gets_a_grant_that_works,
         an_installer_that_cannot_write_is_named, a_flood_costs_few_lines_and_is_counted,
-        another_pod_is_told_whose_grant_it_is, without_caller_memory_only_what_is_certain_is_logged;
+        another_pod_is_told_whose_grant_it_is, without_caller_memory_only_what_is_certain_is_logged,
+        an_owner_behind_a_closed_directory_gets_no_false_line;
 }
 
 fn facts(lines: &[Value]) -> Value {
@@ -123,4 +124,18 @@ fn without_caller_memory_only_what_is_certain_is_logged() {
         facts(&mount.events("denied")),
         json!([["read", "secret", "EACCES"], ["read", "closed", "EACCES"]])
     );
+}
+
+/// The kernel lets an owner past the permission check, so this call fails for another reason.
+fn an_owner_behind_a_closed_directory_gets_no_false_line() {
+    put("source/closed/own/driver", 0o755, SCRIPT);
+    sh("chown 65534 source/closed/own; chmod 700 source/closed");
+    let mut mount = Mount::granting(&["*/*/*"]);
+    let remove = || as_user(NOBODY, || fs::remove_dir("mnt/closed/own/driver").map_err(errno));
+    assert_eq!(remove(), Err(rustix::io::Errno::NOTDIR));
+    // After a reload the kernel asks about each directory on the way again.
+    execfs(&["reload"]).exits(0);
+    assert_eq!(remove(), Err(rustix::io::Errno::NOTDIR));
+    assert!(mount.end(Signal::TERM).success());
+    assert_eq!(facts(&mount.events("denied")), json!([]));
 }
