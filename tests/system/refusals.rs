@@ -134,7 +134,7 @@ fn an_owner_behind_a_closed_directory_gets_no_false_line() {
     let remove = || as_user(NOBODY, || fs::remove_dir("mnt/closed/own/driver").map_err(errno));
     assert_eq!(remove(), Err(rustix::io::Errno::NOTDIR));
     // After a reload the kernel asks about each directory on the way again.
-    execfs(&["reload"]).exits(0);
+    mount.reload_granting(&["*/*/*", "other"]);
     assert_eq!(remove(), Err(rustix::io::Errno::NOTDIR));
     assert!(mount.end(Signal::TERM).success());
     assert_eq!(facts(&mount.events("denied")), json!([]));
