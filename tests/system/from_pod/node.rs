@@ -47,16 +47,7 @@ fn with_kubectl_alone() {
 }
 
 fn prepare_the_node() {
-    let provider = json!({
-        "name": "cloud",
-        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
-        "matchImages": ["registry.invalid"],
-        "defaultCacheDuration": "1h",
-    });
-    let version = "kubelet.config.k8s.io/v1";
-    let file =
-        json!({"apiVersion": version, "kind": "CredentialProviderConfig", "providers": [provider]});
-    put("/etc/providers.json", 0o600, file.to_string());
+    write_provider_file();
     put(PROVIDER, 0o755, program());
     let flags = "--image-credential-provider-bin-dir=/opt/providers \
                  --image-credential-provider-config=/etc/providers.json";

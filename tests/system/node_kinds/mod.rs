@@ -94,16 +94,7 @@ fn doctor_names_each_fault_of_a_plugin() {
 }
 
 fn a_missing_provider_stops_the_kubelet() {
-    let provider = json!({
-        "name": "cloud",
-        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
-        "matchImages": ["registry.invalid"],
-        "defaultCacheDuration": "1h",
-    });
-    let version = "kubelet.config.k8s.io/v1";
-    let file =
-        json!({"apiVersion": version, "kind": "CredentialProviderConfig", "providers": [provider]});
-    put("/etc/providers.json", 0o600, file.to_string());
+    write_provider_file();
     put("/opt/providers/README", 0o644, "");
     let flags = "--image-credential-provider-bin-dir=/opt/providers \
                  --image-credential-provider-config /etc/providers.json";

@@ -48,6 +48,20 @@ pub fn install_driver(name: &str, version: u32) -> PathBuf {
     directory.join(name)
 }
 
+/// Writes `/etc/providers.json`, which names one credential provider, `cloud`.
+pub fn write_provider_file() {
+    let provider = json!({
+        "name": "cloud",
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": ["registry.invalid"],
+        "defaultCacheDuration": "1h",
+    });
+    let version = "kubelet.config.k8s.io/v1";
+    let file =
+        json!({"apiVersion": version, "kind": "CredentialProviderConfig", "providers": [provider]});
+    put("/etc/providers.json", 0o600, file.to_string());
+}
+
 /// The controller manager's pid, while it runs.
 pub fn manager() -> Option<u32> {
     finish(Command::new("pgrep").args(["-u65534", "kube-controller"])).stdout.trim().parse().ok()
