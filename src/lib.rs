@@ -20,6 +20,8 @@ pub mod pipeline;
 pub mod plugin;
 pub mod policy;
 pub mod proc;
+#[cfg(test)]
+mod sample_records;
 #[allow(unsafe_code)]
 pub mod sys;
 mod watch;

@@ -16,7 +16,7 @@
 //!
 //! Only an OPEN or a READLINK may lead to a start. Any other request shows an exec that fails, and
 //! its call goes from `Noticed` straight to `Logged`. [`refusals`] is not about refused execs, but
-//! about refused reads, listings and changes.
+//! about refused reads, listings and changes. [`events`] has the loop of the `calls` thread.
 //!
 //! Four rules hold throughout:
 //!
@@ -37,16 +37,17 @@
 //! [`log_exit`]: Pipeline::log_exit
 //! [`Quota`]: crate::model::Quota
 
+mod events;
 mod handover;
 mod refusals;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -55,8 +56,7 @@ use parking_lot::Mutex;
 
 use crate::audit::bad_end::BadEnd;
 use crate::audit::call::{
-    Attempt, Call, CallNumber, ExecProcess, Note, RunningCall, SavedCall, State, Verdict,
-    monotonic_time,
+    Attempt, Call, CallNumber, ExecProcess, Note, SavedCall, State, Verdict, monotonic_time,
 };
 use crate::audit::dedup::{Deduplicator, Expected};
 use crate::audit::denied::DeniedLines;
@@ -68,7 +68,7 @@ use crate::audit::request::{ExecRequest, Reply, Request};
 use crate::exec::{SourceView, predict};
 use crate::log::record::{Event, Exec, ExecId, Exit};
 use crate::log::write::{Log, NoteId};
-use crate::model::{Diagnosis, Outcome, Owner, RawName, reason};
+use crate::model::{Diagnosis, Outcome, RawName, reason};
 use crate::plugin::Kind;
 use crate::proc::syscall::Syscall;
 use crate::proc::{CallerProc, Process};
@@ -552,101 +552,6 @@ impl Pipeline {
         self.log.remove_note(call.note.take());
         (call.state, call.process, call.context) = (State::Logged, None, None);
         self.calls.lock().remove(&call.number);
-    }
-
-    // What moves calls on.
-
-    /// Waits for a process to end or the timer to tick, and then takes every step that is due.
-    fn handle_events(self: &Arc<Self>) {
-        for number in self.processes.wait() {
-            let call = self.calls.lock().get(&number).cloned();
-            call.into_iter().for_each(|call| call.lock().mark_ended(DEADLINE));
-        }
-        if self.advance_all() {
-            self.processes.wake_soon();
-        }
-    }
-
-    /// For a thread that cannot wait until the `calls` thread has got to their events.
-    fn look_for_ended_processes(&self) {
-        for call in self.all_calls() {
-            let mut call = call.lock();
-            if call.process.as_ref().is_some_and(|process| self.processes.has_ended(process)) {
-                call.mark_ended(DEADLINE);
-            }
-        }
-    }
-
-    /// Takes each call as far as it can go now, the oldest first. Never waits for a caller.
-    /// Returns whether any call waits for something other than the end of its plugin.
-    fn advance_all(self: &Arc<Self>) -> bool {
-        let mut is_any_waiting = false;
-        // The last `exit` line of a plugin says whether it is failing, so they keep their order.
-        let mut behind_an_exit_line = HashSet::new();
-        for shared in self.all_calls() {
-            let call = &mut *shared.lock();
-            self.await_answer(call);
-            self.await_start(&shared, call);
-            self.await_end(&shared, call);
-            if let State::Ended { .. } = call.state {
-                let plugin = call.attempt.owner_of_plugin();
-                if !behind_an_exit_line.contains(&plugin) {
-                    self.log_exit(call);
-                }
-                behind_an_exit_line.extend(call.is_waiting().then_some(plugin));
-            }
-            is_any_waiting |= call.is_waiting();
-        }
-        is_any_waiting
-    }
-
-    fn add(&self, attempt: Attempt, state: State) -> SharedCall {
-        let number = CallNumber(self.next_number.fetch_add(1, Ordering::Relaxed));
-        let deadline = Instant::now() + DEADLINE;
-        let call = Call {
-            number,
-            attempt,
-            state,
-            deadline,
-            note: None,
-            process: None,
-            context: None,
-            refused_read: None,
-        };
-        let call = Arc::new(Mutex::new(call));
-        self.calls.lock().insert(number, Arc::clone(&call));
-        call
-    }
-
-    fn all_calls(&self) -> Vec<SharedCall> {
-        self.calls.lock().values().cloned().collect()
-    }
-
-    fn on_pool(
-        self: &Arc<Self>,
-        owner: Owner,
-        call: &SharedCall,
-        step: impl FnOnce(&Arc<Self>, &SharedCall) + Send + 'static,
-    ) {
-        let (this, call) = (Arc::clone(self), Arc::clone(call));
-        self.pool.submit(owner, move || step(&this, &call));
-    }
-
-    fn is_overdue(&self, call: &Call) -> bool {
-        let last = *self.last_deadline.lock();
-        Instant::now() >= last.map_or(call.deadline, |last| last.min(call.deadline))
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.last_deadline.lock().is_some()
-    }
-
-    /// The plugins that are running, the oldest first.
-    pub fn running(&self) -> Vec<RunningCall> {
-        let mut running =
-            Vec::from_iter(self.all_calls().iter().filter_map(|call| call.lock().as_running()));
-        running.sort_by_key(|call| std::cmp::Reverse(call.seconds));
-        running
     }
 }
 

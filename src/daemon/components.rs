@@ -14,7 +14,7 @@ use super::state::SavedState;
 use super::{control, server};
 use crate::config::{Config, Flags};
 use crate::exec::SourceView;
-use crate::fs::helper::HelperConfig;
+use crate::fs::courier::CourierConfig;
 use crate::fs::{Filesystem, InitializedSession, Tables};
 use crate::log::record::{Event, Start};
 use crate::log::write::Log;
@@ -86,13 +86,13 @@ impl Components {
 }
 
 impl Daemon {
-    /// Starts the helper process, the source watcher and the control socket.
+    /// Starts the courier, the source watcher and the control socket.
     pub fn start_services(self: &Arc<Self>, kind: StartKind) -> io::Result<()> {
         let MountRecord { device, mountpoint, .. } = self.record.clone();
         let control = control::socket_path(device);
         let probe_every = systemd::watchdog_period();
-        let helper = HelperConfig { device, mountpoint, control, probe_every };
-        self.fs.start_helper(helper)?;
+        let courier = CourierConfig { device, mountpoint, control, probe_every };
+        self.fs.start_courier(courier)?;
         let copy = self.record.inventory_copy();
         watch::start(&self.fs, &registry::directory(device), copy, kind == StartKind::Takeover)?;
         server::start(self)

@@ -12,7 +12,7 @@ use super::registry::RUN_DIR;
 use crate::config::Config;
 use crate::model::{Error, RawName, Result};
 use crate::sys::file::MAX_SYMLINKS;
-use crate::sys::mountinfo::{self, Mount};
+use crate::sys::mountinfo::{self, FsPath};
 
 /// What systemd, the shell and the C library read in order to run the unit's commands.
 const SYSTEM_FILES: [&str; 12] = [
@@ -37,12 +37,12 @@ pub fn require_data_outside(
     policy_file: Option<&Path>,
     mount: [&Path; 2],
 ) -> Result<()> {
-    require_outside(root, &mount, "the log", &config.log, "name a file outside it with --log")?;
+    let covered = Covered::new(root, &mount);
+    covered.require_outside("the log", &config.log, "name a file outside it with --log")?;
     let step = "serve the plugin directory alone";
-    require_outside(root, &mount, "the daemon's state in", RUN_DIR.as_ref(), step)?;
+    covered.require_outside("the daemon's state in", RUN_DIR.as_ref(), step)?;
     let step = "move it, to /etc/execfs for instance";
-    policy_file
-        .map_or(Ok(()), |file| require_outside(root, &mount, "the configuration file", file, step))
+    policy_file.map_or(Ok(()), |file| covered.require_outside("the configuration file", file, step))
 }
 
 /// `search_path` is the unit's `PATH`. A lookup there reads each directory that comes before the
@@ -58,32 +58,41 @@ pub fn require_programs_outside(
          start again after a crash, so this directory would hang for good",
         RawName::new(mountpoint).shell()
     );
-    let check = |what, path: &Path| require_outside(root, &[mountpoint], what, path, &step);
+    let covered = Covered::new(root, &[mountpoint]);
+    let check = |what, path: &Path| covered.require_outside(what, path, &step);
     check("execfs's own binary", binary)?;
     let mut directories = search_path.into_iter().flat_map(env::split_paths);
     directories.try_for_each(|dir| check("a directory on the unit's PATH,", &dir))?;
     SYSTEM_FILES.iter().try_for_each(|path| check("the system's own", path.as_ref()))
 }
 
-fn require_outside(root: &Path, dirs: &[&Path], what: &str, path: &Path, step: &str) -> Result<()> {
-    let mounts =
-        if root == Path::new("/") { mountinfo::own().unwrap_or_default() } else { Vec::new() };
-    let others = Vec::from_iter(dirs.iter().flat_map(|dir| other_paths(&mounts, dir)));
-    let dirs = Vec::from_iter(dirs.iter().copied().chain(others.iter().map(PathBuf::as_path)));
-    let reached = resolve_until(root, path, &dirs);
-    let Some(dir) = dirs.iter().find(|dir| reached.starts_with(dir)) else { return Ok(()) };
-    let (path, dir) = (RawName::new(path), RawName::new(dir));
-    Err(Error::usage(format!("{what} {path} would be inside the mount, in {dir}")).next(step))
+/// The directories that the mount covers.
+struct Covered<'a> {
+    root: &'a Path,
+    directories: Vec<PathBuf>,
 }
 
-/// Where bind mounts show `dir` too. A mount on `dir` would propagate to those places.
-fn other_paths(mounts: &[Mount], dir: &Path) -> Vec<PathBuf> {
-    let Some(own) = mountinfo::crossed(mounts, dir).pop() else { return Vec::new() };
-    let in_filesystem = own.root.join(dir.strip_prefix(&own.point).unwrap_or(dir));
-    let binds = mounts.iter().filter(|bind| bind.device == own.device && bind.receives_propagation);
-    binds
-        .filter_map(|bind| Some(bind.point.join(in_filesystem.strip_prefix(&bind.root).ok()?)))
-        .collect()
+impl<'a> Covered<'a> {
+    /// `directories`, and where bind mounts show them too, since a mount propagates to those places.
+    fn new(root: &'a Path, directories: &[&Path]) -> Self {
+        let is_host = root == Path::new("/");
+        let mounts = if is_host { mountinfo::own().unwrap_or_default() } else { Vec::new() };
+        let mut all = Vec::from_iter(directories.iter().map(PathBuf::from));
+        let on_disk = |path: &&Path| FsPath::on(mountinfo::crossed(&mounts, path).pop()?, path);
+        for directory in directories.iter().filter_map(on_disk) {
+            let binds = mounts.iter().filter(|bind| bind.receives_propagation);
+            all.extend(binds.filter_map(|bind| directory.path_on(bind)));
+        }
+        Self { root, directories: all }
+    }
+
+    fn require_outside(&self, what: &str, path: &Path, step: &str) -> Result<()> {
+        let dirs = Vec::from_iter(self.directories.iter().map(PathBuf::as_path));
+        let reached = resolve_until(self.root, path, &dirs);
+        let Some(dir) = dirs.iter().find(|dir| reached.starts_with(dir)) else { return Ok(()) };
+        let (path, dir) = (RawName::new(path), RawName::new(dir));
+        Err(Error::usage(format!("{what} {path} would be inside the mount, in {dir}")).next(step))
+    }
 }
 
 /// `path` with its symlinks resolved, or the first of `dirs` that the kernel would enter on the way.

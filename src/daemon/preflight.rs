@@ -89,7 +89,7 @@ fn resolve(path: &Path) -> PathBuf {
 }
 
 /// Ends the mount that this unit's last daemon left, and that we could not take over. That daemon's
-/// helper keeps the connection while it waits for a reply, so the mount would be stalled, not dead.
+/// courier keeps the connection while it waits for a reply, so the mount would be stalled, not dead.
 fn end_own_last_mount(config: &Config, flags: &Flags) -> Result<()> {
     if !systemd::is_supervising() {
         return Ok(());

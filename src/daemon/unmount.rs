@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::registry::{self, MountRecord};
-use super::{control, submounts};
+use super::registry::MountRecord;
+use super::submounts;
 use crate::model::{Context, Device, RawName, Result};
 use crate::sys::mount_client::{MountClient, MountRequest};
 use crate::sys::{file, mount, mountinfo};
@@ -40,17 +40,6 @@ pub(super) fn detach(point: &Path, device: Device) -> Result<()> {
         if is_on_top() {
             result.cannot(format_args!("unmount {}", RawName::new(point)))?;
         }
-    }
-    Ok(())
-}
-
-/// Removes the record that a dead daemon has left, once the mount point no longer leads there.
-pub fn remove_stale_record(record: &MountRecord) -> Result<()> {
-    let _lock = registry::lock()?;
-    // The device number, and so the record, may have gone to a new mount meanwhile.
-    let is_recorded = registry::all().contains(record);
-    if is_recorded && !record.is_mounted() && !control::is_listening(record.device) {
-        record.remove();
     }
     Ok(())
 }

@@ -6,15 +6,15 @@
 //! - A reload or a rename invalidates what it has made wrong before it is acknowledged. A change
 //!   that is made in the source shows when the kernel's copy expires, after [`CACHE_TIME`].
 //! - The source is reached only by descriptor, one name at a time, never through a symlink.
-//! - No worker sends the mount a request, or waits for a lock that a caller holds. The [`helper`]
+//! - No worker sends the mount a request, or waits for a lock that a caller holds. The [`courier`]
 //!   does those things.
 
 mod adapter;
 mod audited;
 mod begun_changes;
+pub mod courier;
 mod handles;
 mod hard_links;
-pub mod helper;
 mod listings;
 mod nodes;
 mod notify;
@@ -37,7 +37,7 @@ use std::time::Duration;
 
 pub use adapter::{InitializedSession, Session};
 use begun_changes::BegunChanges;
-use helper::{Helper, HelperConfig, HelperRequest};
+use courier::{Courier, CourierConfig, CourierRequest};
 pub use nodes::NodeId;
 use parking_lot::Mutex;
 use recent_writers::RecentWriters;
@@ -66,7 +66,7 @@ pub struct Filesystem {
     pub tree: Arc<Tree>,
     pub pipeline: Arc<Pipeline>,
     pub requests: RequestCounter,
-    pub helper: Arc<Helper>,
+    pub courier: Arc<Courier>,
     /// Decides which paths are plugins.
     pub protocol: &'static Protocol,
     pub recent_writers: RecentWriters,
@@ -162,7 +162,7 @@ impl Filesystem {
             tree: tables.tree,
             pipeline,
             requests: tables.requests,
-            helper: Arc::default(),
+            courier: Arc::default(),
             connection,
             handles: tables.handles,
             listings: listings::Listings::default(),
@@ -179,9 +179,9 @@ impl Filesystem {
         })
     }
 
-    /// Starts the helper process, and starts it again whenever it ends.
-    pub fn start_helper(&self, config: HelperConfig) -> io::Result<()> {
-        Arc::clone(&self.helper).start(config, Arc::clone(&self.connection))
+    /// Starts the courier, and starts it again whenever it ends.
+    pub fn start_courier(&self, config: CourierConfig) -> io::Result<()> {
+        Arc::clone(&self.courier).start(config, Arc::clone(&self.connection))
     }
 
     /// When this returns, the kernel remembers nothing that the old policy gave.
@@ -204,7 +204,7 @@ impl Filesystem {
     /// event that is raised later, so a consumer that reacts to the event finds no stale name.
     pub fn refresh(&self, path: &Path) {
         if self.tree.nodes.at_path(path).is_some_and(|node| node != NodeId::SOURCE_ROOT) {
-            self.helper.send(HelperRequest::LookUpAgain(RawName::new(path)));
+            self.courier.send(CourierRequest::LookUpAgain(RawName::new(path)));
         }
     }
 

@@ -1,7 +1,7 @@
-//! Answers the helper's requests, whose only purpose is an inotify event. None changes the source.
+//! Answers the courier's requests, whose only purpose is an inotify event. None changes the source.
 //!
 //! The kernel raises IN_CREATE and IN_DELETE only for a call that succeeds on the mount. So the
-//! helper makes that call, and we report as done what has already happened in the source.
+//! courier makes that call, and we report as done what has already happened in the source.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use nix::Result;
 use nix::errno::Errno;
 
 use super::Filesystem;
-use super::helper::NameEvent;
+use super::courier::NameEvent;
 use super::nodes::{Name, NodeId};
 use super::ops::NodeEntry;
 use crate::model::{FileKind, Requester};
@@ -43,7 +43,7 @@ impl Filesystem {
         Ok(NodeEntry { node, cache_name_for: Duration::ZERO, is_unrunnable: false })
     }
 
-    /// The answer to the helper's UNLINK and RMDIR.
+    /// The answer to the courier's UNLINK and RMDIR.
     pub(super) fn require_absent(&self, name: &Name) -> Result<()> {
         match file::stat_cached(self.tree.nodes.directory(name.parent)?, &name.leaf) {
             Ok(_) => Err(Errno::EEXIST),

@@ -1,6 +1,5 @@
 //! Which events are failures. The table, the summary, journald and the counters all ask here.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use serde::Serialize;
@@ -74,29 +73,6 @@ impl<'a> Failure<'a> {
     pub fn is_certain(self) -> bool {
         self.diagnosis().is_none_or(|exec| {
             exec.outcome == Outcome::Failed || !matches!(exec.cause, Cause::Ok | Cause::Unknown)
-        })
-    }
-
-    pub fn detail(self) -> Option<Cow<'a, str>> {
-        Some(match self {
-            Self::Exec(exec) => exec.detail.as_deref()?.into(),
-            Self::Explained(known) => known.detail.as_str().into(),
-            Self::Signal(signal) => format!("It started, and then was killed by {signal}.").into(),
-            Self::ExitStatus(n) => format!("It started, and then exited with status {n}.").into(),
-        })
-    }
-
-    pub fn remedy(self) -> Option<&'a str> {
-        Some(match self {
-            Self::Exec(exec) => exec.remedy.as_deref()?,
-            Self::Explained(known) => &known.remedy,
-            Self::Signal("SIGKILL" | "SIGTERM") => {
-                "Find out who ended it. If it always runs equally long, that is its caller's time limit."
-            }
-            Self::Signal(_) => {
-                "Check that the file is whole and built for this host, or report the crash."
-            }
-            Self::ExitStatus(_) => "Run `execfs trace` to see the plugin's reply.",
         })
     }
 }

@@ -1,9 +1,11 @@
-//! The exec log: one record type, and its writer.
+//! The exec log: one record type, and the daemon's way to write it.
 
 mod decode;
 pub mod failure;
 pub mod fold;
-pub mod lines;
+#[cfg(test)]
+mod fuzz;
+pub mod open;
 pub mod record;
-mod truncate;
+pub mod truncate;
 pub mod write;

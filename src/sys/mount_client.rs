@@ -1,7 +1,7 @@
 //! Requests to our own mount, from a thread that does not hold the FUSE connection open.
 //!
 //! A thread cannot be killed while it waits for a request that the daemon has read. If it shared
-//! the process's descriptors, it would keep /dev/fuse open after the daemon and the helper are
+//! the process's descriptors, it would keep /dev/fuse open after the daemon and the courier are
 //! killed. The kernel would then never abort the connection, and every caller would hang.
 
 use std::io;

@@ -39,6 +39,31 @@ pub struct FuseOptions {
     pub default_permissions: bool,
 }
 
+/// A directory by a name that is the same in every namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FsPath {
+    pub device: Device,
+    /// From the top of the filesystem.
+    pub path: PathBuf,
+}
+
+impl FsPath {
+    /// What `mount` shows at `path`, which is at or below its mount point.
+    pub fn on(mount: &Mount, path: &Path) -> Option<Self> {
+        Some(Self { device: mount.device, path: rebase(path, &mount.point, &mount.root)? })
+    }
+
+    /// Where `mount` shows this directory, if it does.
+    pub fn path_on(&self, mount: &Mount) -> Option<PathBuf> {
+        rebase(&self.path, &mount.root, &mount.point).filter(|_| mount.device == self.device)
+    }
+}
+
+/// `path`, moved from below `from` to below `to`.
+pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.components().chain(path.strip_prefix(from).ok()?.components()).collect())
+}
+
 /// The directory of the source that each of `mounts` shows, for those of the execfs mount `device`.
 pub fn roots_in_source(mounts: &[Mount], device: Device) -> Vec<PathBuf> {
     let top = Path::new("/").join(EXECFS_ROOT);

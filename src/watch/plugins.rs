@@ -20,7 +20,7 @@ use super::changes::{self, Rations};
 use super::inventory::{FileState, Inherited, Inventory, MAX_FILES_BESIDE, Role};
 use crate::exec::SourceView;
 use crate::fs::Filesystem;
-use crate::fs::helper::HelperRequest;
+use crate::fs::courier::CourierRequest;
 use crate::log::record::Event;
 use crate::model::{Caller, FileKind, Mode, RawName, Uid};
 use crate::policy::Policy;
@@ -250,7 +250,7 @@ impl PluginWatcher {
         {
             let is_directory = kind == FileKind::Directory;
             let path = RawName::new(path);
-            self.fs.helper.send(HelperRequest::NotifyRemoved { path, is_directory });
+            self.fs.courier.send(CourierRequest::NotifyRemoved { path, is_directory });
         }
     }
 
@@ -335,7 +335,7 @@ impl PluginWatcher {
             let is_plugin = now.as_ref().is_some_and(|new| new.role == Role::Plugin);
             if is_plugin && (notify || !is_same) && self.has_listener() {
                 let directory = RawName::new(path.parent().unwrap_or(path));
-                self.fs.helper.send(HelperRequest::NotifyDirChanged { directory });
+                self.fs.courier.send(CourierRequest::NotifyDirChanged { directory });
             }
         }
         if !is_same {

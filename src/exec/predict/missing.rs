@@ -9,7 +9,7 @@ use crate::exec::error::{Absence, ExecError};
 use crate::model::{Capabilities, Credentials, Gid, Perms, RawName, Uid};
 use crate::policy::{View, verdict};
 use crate::sys::file;
-use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount};
+use crate::sys::mountinfo::{self, EXECFS_ROOT, FsPath, Mount};
 
 /// The error for a name that `directory` does not have.
 ///
@@ -45,15 +45,11 @@ pub fn resolves_on_host(
 
 /// Where our own mount namespace has `node`.
 fn on_host(table: &[Mount], node: &PathNode) -> Option<PathBuf> {
-    let (device, inner) = match &node.origin {
+    let on_disk = match &node.origin {
         NodeOrigin::Source { served, path, .. } => {
-            (served.device(), Path::new("/").join(EXECFS_ROOT).join(path))
+            FsPath { device: served.device(), path: Path::new("/").join(EXECFS_ROOT).join(path) }
         }
-        _ => {
-            let mount = mountinfo::crossed(table, &node.path).pop()?;
-            (mount.device, mount.root.join(node.path.strip_prefix(&mount.point).ok()?))
-        }
+        _ => FsPath::on(mountinfo::crossed(table, &node.path).pop()?, &node.path)?,
     };
-    let mut own = mountinfo::own().ok()?.into_iter().filter(|mount| mount.device == device);
-    own.find_map(|mount| Some(mount.point.join(inner.strip_prefix(&mount.root).ok()?)))
+    mountinfo::own().ok()?.iter().find_map(|mount| on_disk.path_on(mount))
 }

@@ -16,8 +16,8 @@ use nix::unistd::UnlinkatFlags::{self, NoRemoveDir, RemoveDir};
 
 use super::{FuseCall, negotiate, reply};
 use crate::fs::Filesystem;
+use crate::fs::courier::NameEvent;
 use crate::fs::handles::HandleId;
-use crate::fs::helper::NameEvent;
 use crate::fs::nodes::{Name, NodeId};
 use crate::fs::ops::{NewAttributes, NewEntry};
 use crate::model::{Operation, Perms};

@@ -23,7 +23,7 @@ impl NodeId {
     pub const FUSE_ROOT: Self = Self(1);
     /// The source directory.
     pub const SOURCE_ROOT: Self = Self(2);
-    /// What the helper finds at a name that has been removed. The table never holds these.
+    /// What the courier finds at a name that has been removed. The table never holds these.
     pub const REMOVED_FILE: Self = Self(u64::MAX - 1);
     pub const REMOVED_DIRECTORY: Self = Self(u64::MAX - 2);
     /// See [`crate::fs::self_check`].

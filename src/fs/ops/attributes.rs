@@ -12,7 +12,7 @@ use nix::unistd::{self, fchownat, truncate};
 use super::labels::LabeledOperation;
 use super::open::reopen;
 use crate::fs::Filesystem;
-use crate::fs::helper::NOTIFY_TIME;
+use crate::fs::courier::NOTIFY_TIME;
 use crate::fs::nodes::NodeId;
 use crate::fs::view::{NodeAttrs, ReportedAttrs};
 use crate::model::{Mode, Requester, Uid};

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 
 use super::open::reopen;
 use crate::fs::Filesystem;
+use crate::fs::courier::CourierRequest;
 use crate::fs::handles::{HandleId, OpenInfo};
-use crate::fs::helper::HelperRequest;
 use crate::fs::nodes::{Inode, NodeId};
 use crate::fs::view::{NodeAttrs, ReportedAttrs};
 use crate::model::{Capabilities, Credentials, Requester};
@@ -74,7 +74,7 @@ impl Filesystem {
     /// For a file that callers hold open. Any other loses its stale pages at the next open.
     pub fn drop_stale_pages(&self, node: &NodeAttrs) {
         if self.handles.is_read_from_cache(node.id) && !self.cached_pages.renew(node) {
-            self.helper.send(HelperRequest::InvalidateContents(node.id));
+            self.courier.send(CourierRequest::InvalidateContents(node.id));
         }
     }
 

@@ -196,8 +196,8 @@ fn emit((key, FoldReport { record, repeats, is_first }): &(FoldKey, FoldReport))
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::log::write::tests::{exec, record};
     use crate::model::Cause;
+    use crate::sample_records::{exec, record};
 
     /// The counts that are reported when one user fails once a second for a day, on `path(second)`.
     fn a_day(path: impl Fn(u64) -> String) -> Vec<u64> {

@@ -4,14 +4,8 @@
 //! lines to the [`process`] that writes the file, and another reports to journald.
 
 mod backlog;
-mod file;
-#[cfg(test)]
-mod fuzz;
-mod history;
 mod journald;
-pub mod process;
-#[cfg(test)]
-mod tests;
+mod process;
 mod writer;
 
 use std::fs::File;
@@ -27,16 +21,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::record::{Event, Record, StartedBy};
-use super::truncate;
+use super::{open, truncate};
 use crate::model::{Caller, Context, Error, RawName, Result, Uid, reason};
 use crate::sys::{atomic_write, threads};
 
-pub use backlog::NoteId;
-use backlog::{Backlog, Notes};
-use file::{Append, LogFile};
-pub use history::SUFFIX as HISTORY_SUFFIX;
+use backlog::Notes;
+pub use backlog::{Backlog, NoteId};
 use journald::JournaldSink;
 use process::WriterProcess;
+pub use process::{Append, Appended, MAX_WRITE_BYTES};
 pub use writer::Counters;
 use writer::FileWriter;
 
@@ -53,9 +46,12 @@ pub struct Log {
 impl Log {
     /// Fails unless the file can be written now.
     pub fn check(path: &Path) -> Result<()> {
-        LogFile::prepare(path).cannot(format_args!("write the log {}", RawName::new(path))).map_err(
-            |error| Error::usage(error).next("name a regular file on a writable disk with --log"),
-        )
+        open::create(path)
+            .map(drop)
+            .cannot(format_args!("write the log {}", RawName::new(path)))
+            .map_err(|error| {
+                Error::usage(error).next("name a regular file on a writable disk with --log")
+            })
     }
 
     /// Continues with the last daemon's `backlog`, if there is one. Does not touch the log's disk.
@@ -76,7 +72,8 @@ impl Log {
         start().cannot("start the log")
     }
 
-    fn with_file(
+    /// The same, with `file` in place of the process that writes the log.
+    pub fn with_file(
         file: impl Append,
         path: &Path,
         mountpoint: &Path,

@@ -1,22 +1,38 @@
 //! A child process, `execfs log-writer`, that does all I/O on the log's disk.
 //!
 //! A thread that writes to a frozen filesystem cannot be killed. In the daemon it would delay the
-//! exit, and so the next daemon and every caller. Nothing waits for this process.
+//! exit, and so the next daemon and every caller. Nothing waits for this process. This is the
+//! daemon's end: the process itself is `children/log_writer` in the binary.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use nix::sys::signal::Signal;
-use rustix::fs::{FlockOperation, fcntl_lock};
+use serde::{Deserialize, Serialize};
 
-use super::file::{Append, Appended, LogFile};
 use crate::model::reason;
-use crate::sys::{memory, send_json};
+
+/// The most that one call of [`Append::append`] is given.
+pub const MAX_WRITE_BYTES: usize = 128 << 10;
+
+/// The log file, here or in another process.
+pub trait Append: Send + 'static {
+    fn append(&mut self, lines: &[u8]) -> Appended;
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Appended {
+    /// How many of the lines are in the file.
+    pub lines: usize,
+    /// Why the others are not.
+    pub error: Option<String>,
+    /// Something that went wrong without costing a line.
+    pub warning: Option<String>,
+}
 
 /// The daemon's end. It starts the process when it is needed, also after a failure.
 pub struct WriterProcess {
@@ -72,25 +88,4 @@ impl Append for WriterProcess {
             Appended { error, ..Appended::default() }
         })
     }
-}
-
-/// The process itself. Its stdin is a socket to the daemon, and its stdout is the backlog.
-pub fn run(path: &Path) -> io::Result<()> {
-    memory::keep_heap_small();
-    // The next daemon sends the same lines again, to a process of its own.
-    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-    // The last daemon's process may still be in a write. This lock is released when it has ended.
-    fcntl_lock(io::stdout(), FlockOperation::LockExclusive)?;
-
-    let mut file = LogFile::new(path);
-    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    // The first reply says that the lock is held. It fails if the daemon died before prctl(2).
-    let mut reply = Appended::default();
-    let mut length = 0_usize.to_ne_bytes();
-    while send_json(&socket, &reply).and_then(|()| socket.read_exact(&mut length)).is_ok() {
-        let mut lines = vec![0; usize::from_ne_bytes(length)];
-        socket.read_exact(&mut lines)?;
-        reply = file.append(&lines);
-    }
-    Ok(())
 }

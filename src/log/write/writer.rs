@@ -9,8 +9,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::backlog::{Backlog, NoteId, owner};
-use super::file::{Append, Appended, MAX_WRITE_BYTES};
 use super::journald::JournaldSink;
+use super::process::{Append, Appended, MAX_WRITE_BYTES};
 use crate::log::failure::Failure;
 use crate::log::record::{Event, Record, VERSION};
 use crate::log::truncate::MAX_LINE_BYTES;

@@ -24,7 +24,9 @@ use std::process::ExitCode;
 use clap::builder::StyledStr;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::children;
 use crate::host::origin::Origin;
+use crate::model::RawName;
 use crate::model::{Context, Result};
 
 /// The commands as `--help` lists them. clap has no headings for commands.
@@ -144,7 +146,7 @@ impl Command {
             Self::Reload(args) => reload::run(args),
             Self::Demo(args) => demo::run(args),
             Self::Generate(args) => generate::run(args, Cli::command()),
-            Self::Courier => crate::fs::helper::run().cannot("work for the daemon").map(success),
+            Self::Courier => children::courier::run().cannot("work for the daemon").map(success),
             Self::ExplainEnd => {
                 crate::startup::bad_end::answer_daemon().cannot("explain a bad end").map(success)
             }
@@ -152,9 +154,11 @@ impl Command {
                 crate::daemon::stop_post::write().cannot("write /run/execfs/stop-post").map(success)
             }
             Self::Restarts(args) => restarts::run(args),
-            Self::CopyInventory { to } => mount::copy_inventory(&to),
+            Self::CopyInventory { to } => children::copy_inventory(&to)
+                .cannot(format_args!("save the list of plugins in {}", RawName::new(&to)))
+                .map(success),
             Self::LogWriter { log } => {
-                crate::log::write::process::run(&log).cannot("write the log").map(success)
+                children::log_writer::run(&log).cannot("write the log").map(success)
             }
         }
     }

@@ -1,16 +1,13 @@
 //! `execfs mount`
 
-use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use super::options::MountOptions;
 use crate::daemon;
 use crate::daemon::registry::MountRecord;
 use crate::log::record::StopReason;
-use crate::model::{Context, RawName, Result};
-use crate::sys::atomic_write;
+use crate::model::Result;
 
 /// Serve a plugin directory in the foreground
 ///
@@ -51,13 +48,4 @@ fn log_restarts(record: &MountRecord) -> io::Result<()> {
         tracing::warn!("{line}");
     }
     Ok(())
-}
-
-/// For the daemon, which must not itself write to the log's disk. Standard input is the list.
-pub fn copy_inventory(to: &Path) -> Result<ExitCode> {
-    let write =
-        |mut copy: &File| io::copy(&mut io::stdin(), &mut copy).and_then(|_| copy.sync_all());
-    atomic_write::replace_with(to, 0o600, write)
-        .cannot(format_args!("save the list of plugins in {}", RawName::new(to)))?;
-    Ok(ExitCode::SUCCESS)
 }

@@ -3,29 +3,9 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Context, Device, Result};
+use crate::model::{Context, Result};
 use crate::proc::Process;
-use crate::sys::mountinfo::{self, EXECFS_ROOT, Mount, crossed};
-
-/// A directory by a name that is the same in every namespace.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FsPath {
-    pub device: Device,
-    /// From the top of the filesystem.
-    pub path: PathBuf,
-}
-
-impl FsPath {
-    /// What `mount` shows at `path`, which is at or below its mount point.
-    pub fn on(mount: &Mount, path: &Path) -> Option<Self> {
-        Some(Self { device: mount.device, path: rebase(path, &mount.point, &mount.root)? })
-    }
-
-    /// Where `mount` shows this directory, if it does.
-    pub fn path_on(&self, mount: &Mount) -> Option<PathBuf> {
-        rebase(&self.path, &mount.root, &mount.point).filter(|_| mount.device == self.device)
-    }
-}
+use crate::sys::mountinfo::{self, EXECFS_ROOT, FsPath, Mount, crossed, rebase};
 
 /// The mounts that one process sees.
 #[derive(Debug, Default)]
@@ -81,11 +61,6 @@ pub fn is_removed(mount: &Mount) -> bool {
 pub fn is_bind(mount: &Mount) -> bool {
     let is_subpath = mount.point.iter().any(|name| name == "volume-subpaths");
     mount.is_execfs() && (is_subpath || mount.root.iter().count() > 2)
-}
-
-/// `path`, moved from below `from` to below `to`.
-pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
-    Some(to.components().chain(path.strip_prefix(from).ok()?.components()).collect())
 }
 
 #[cfg(test)]

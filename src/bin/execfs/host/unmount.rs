@@ -40,7 +40,7 @@ pub fn unmount(record: &MountRecord, force: bool) -> Result<Unmounted> {
     let is_still_served =
         if restarts.is_held() { is_served() } else { !wait_until(EXIT_TIMEOUT, || !is_served()) };
     if !is_still_served {
-        unmount::remove_stale_record(record)?;
+        remove_stale_record(record)?;
     }
     Ok(Unmounted { restarts, is_still_served })
 }
@@ -80,4 +80,15 @@ pub fn unrecorded(dir: &Path) -> Option<MountRecord> {
         log: PathBuf::new(),
         config_file: None,
     })
+}
+
+/// Removes the record that a dead daemon has left, once the mount point no longer leads there.
+pub fn remove_stale_record(record: &MountRecord) -> Result<()> {
+    let _lock = registry::lock()?;
+    // The device number, and so the record, may have gone to a new mount meanwhile.
+    let is_recorded = registry::all().contains(record);
+    if is_recorded && !record.is_mounted() && !control::is_listening(record.device) {
+        record.remove();
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::wording;
 use crate::log::failure::{Failure, LoggedCause};
 use crate::log::fold::Repeats;
 use crate::log::record::{ChangeKind, Event, ExecId, NO_ID, Record};
@@ -171,8 +172,8 @@ impl DriverSummary {
             state: if failure.is_certain() { DriverState::Failing } else { DriverState::Unknown },
             repeats,
             resolved: None,
-            detail: failure.detail().map(String::from),
-            remedy: failure.remedy().map(String::from),
+            detail: wording::detail(failure).map(String::from),
+            remedy: wording::remedy(failure).map(String::from),
             began_after: last_change(previous_exec),
             grantable: failure.diagnosis().and_then(|exec| exec.grantable),
             refused_path: match &record.event {
@@ -276,7 +277,7 @@ impl FailureSummary {
     /// Counts `failure` and returns true, unless this one was over or had another detail.
     fn add_repeat(&mut self, failure: Failure, record: &Record, position: Position) -> bool {
         let is_repeat =
-            self.is_unresolved() && self.detail.as_deref() == failure.detail().as_deref();
+            self.is_unresolved() && self.detail.as_deref() == wording::detail(failure).as_deref();
         if is_repeat {
             self.repeats.add(record.time);
             self.duration_ms = duration_ms(record);

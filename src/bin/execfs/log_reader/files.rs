@@ -15,11 +15,12 @@ use std::rc::Rc;
 use flate2::read::MultiGzDecoder;
 use jiff::Timestamp;
 
-use crate::log::lines::Lines;
+use super::lines::Lines;
 use crate::log::record::Record;
-use crate::log::write::HISTORY_SUFFIX;
 use crate::model::{Error, RawName, Result, reason};
 
+/// Ends the name of the file that keeps a part of each rotated file when that is deleted.
+pub const HISTORY_SUFFIX: &str = "history";
 /// How far into a file its first record is looked for.
 const FIRST_RECORD_BYTES: u64 = 256 << 10;
 

@@ -4,9 +4,13 @@
 pub mod driver;
 mod files;
 mod filter;
+#[cfg(test)]
+mod fuzz;
+pub mod lines;
 pub mod listing;
 pub mod summary;
 pub mod time_arg;
+pub mod wording;
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -16,12 +20,13 @@ use std::path::{Path, PathBuf};
 
 use lru::LruCache;
 
-use crate::log::lines::{Lines, RawLine};
 use crate::log::record::{Event, Record, StartedBy, printable};
 use crate::model::{Error, Outcome, RawName, Result, reason};
 
+pub use files::HISTORY_SUFFIX;
 use files::InputFile;
 pub use filter::{Filter, PathFilter};
+use lines::{Lines, RawLine};
 use summary::{Summary, SummaryBuilder};
 
 /// Skipped lines beyond these are only counted.

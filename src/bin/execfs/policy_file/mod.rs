@@ -2,6 +2,9 @@
 
 #[cfg(test)]
 mod fuzz;
+mod pod_pattern;
+
+pub use pod_pattern::like_pod;
 
 use std::fmt::{Display, Write};
 use std::io;

@@ -12,6 +12,7 @@ use crate::log::fold::Repeats;
 use crate::log_reader::driver::{DriverState, DriverSummary, FailureSummary};
 use crate::model::{Capabilities, Cause, Credentials, Gid, RawName, Uid};
 use crate::policy::{Access, Grant, NamePattern, Pattern, Workloads};
+use crate::policy_file::like_pod;
 
 /// Of paths and evidence: room for some two hundred drivers.
 const MAX_BYTES_PER_USER: usize = 64 << 10;
@@ -111,7 +112,7 @@ impl<'a> GrantPlan<'a> {
 /// A caller in a pod gets a grant for that pod. So does a unit, where grants are narrowed already.
 fn narrowest(driver: &DriverSummary, failure: &FailureSummary) -> Result<Workloads, Declined> {
     match (&driver.workload.pod, &driver.workload.unit) {
-        (Some(pod), _) => Ok(Workloads::like_pod(pod)),
+        (Some(pod), _) => Ok(like_pod(pod)),
         _ if failure.cause != LoggedCause::Exec(Cause::WrongWorkload) => Ok(Workloads::default()),
         (None, unit) => {
             let unit = unit.as_ref().and_then(|unit| unit.as_path().to_str());

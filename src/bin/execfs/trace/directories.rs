@@ -7,12 +7,12 @@ use super::kind::Providers;
 use crate::daemon::registry;
 use crate::host::consumer::{discover, source_behind};
 use crate::host::mount_status::HostMounts;
-use crate::host::mount_table::{FsPath, MountTable, rebase};
+use crate::host::mount_table::MountTable;
 use crate::host::{platform, timeout};
 use crate::model::{Error, RawName, Result};
 use crate::plugin::Kind;
 use crate::sys::child;
-use crate::sys::mountinfo::EXECFS_ROOT;
+use crate::sys::mountinfo::{EXECFS_ROOT, FsPath, rebase};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Directory {

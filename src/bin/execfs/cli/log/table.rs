@@ -9,6 +9,7 @@ use crate::log::fold::FoldReport;
 use crate::log::record::{
     Change, ChangeKind, Denied, Event, Exec, Exit, FileFacts, Record, Start, printable,
 };
+use crate::log_reader::wording;
 use crate::model::{Outcome, Workload};
 
 pub fn heading(out: &mut dyn Write) -> io::Result<()> {
@@ -46,8 +47,8 @@ pub fn rows(out: &mut dyn Write, rows: Vec<FoldReport>) -> io::Result<()> {
             _ => None,
         });
         if let Some(failure) = failure.filter(|_| is_first) {
-            let remedy = failure.remedy().map(|remedy| format!("remedy: {remedy}").into());
-            let mut notes = failure.detail().into_iter().chain(remedy);
+            let remedy = wording::remedy(failure).map(|remedy| format!("remedy: {remedy}").into());
+            let mut notes = wording::detail(failure).into_iter().chain(remedy);
             notes.try_for_each(|note| writeln!(out, "    {}", printable(&note)))?;
         } else if let (Event::Denied(Denied { detail, remedy, .. }), true) =
             (&record.event, is_first)

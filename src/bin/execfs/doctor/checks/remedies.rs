@@ -12,6 +12,7 @@ use crate::model::{RawName, Workload, word};
 use crate::plugin::Kind;
 use crate::policy::{Grant, Workloads};
 use crate::policy_file;
+use crate::policy_file::like_pod;
 use crate::sys::mount::health::Health;
 
 /// How to let `consumer` run these files, or every plugin. The paths are the host's.
@@ -42,7 +43,7 @@ fn workloads(consumer: &Consumer, host_name: &str) -> Workloads {
     let glob = |stem| format!("{}-*", glob::Pattern::escape(stem)).try_into().ok();
     match without_node_name(&name, workload, host_name).and_then(glob) {
         Some(glob) => Workloads { pods: vec![glob], ..Workloads::default() },
-        None => Workloads::like_pod(pod),
+        None => like_pod(pod),
     }
 }
 

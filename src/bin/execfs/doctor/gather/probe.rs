@@ -10,13 +10,12 @@ use std::time::Duration;
 
 use crate::doctor::snapshot::{DirectoryScan, ProbeFacts};
 use crate::host::consumer::{ConsumerId, ConsumerProcess};
-use crate::host::mount_table::rebase;
 use crate::host::timeout::{SCAN_TIMEOUT, in_child};
 use crate::model::{Context, Error, RawName, Result, Uid};
 use crate::plugin::{Kind, ReplyStream, Secrets, reply};
 use crate::proc::Process;
 use crate::run_as::{self, Limits, Namespaces, Privileges, Streams};
-use crate::sys::mountinfo;
+use crate::sys::mountinfo::{self, rebase};
 
 /// A good reply is some tens of bytes.
 const LONGEST_REPLY: usize = 1 << 20;

@@ -7,7 +7,7 @@ use super::root::ProcessRoot;
 use super::watch;
 use crate::daemon::registry;
 use crate::host::mount_status::HostMounts;
-use crate::host::mount_table::{FsPath, MountTable, is_removed, rebase, source_of};
+use crate::host::mount_table::{MountTable, is_removed, source_of};
 use crate::host::mount_users::{BindMatcher, BindState, MountTarget};
 use crate::host::timeout::FILE_TIMEOUT;
 use crate::model::{Context, Credentials, Pid, RawName, Result, Uid};
@@ -15,7 +15,7 @@ use crate::plugin::{Kind, PluginDirSetting};
 use crate::proc::Process;
 use crate::sys::child;
 use crate::sys::mount::health::{self, Health};
-use crate::sys::mountinfo::{EXECFS_ROOT, Mount};
+use crate::sys::mountinfo::{EXECFS_ROOT, FsPath, Mount, rebase};
 
 /// A consumer, with the descriptors that are needed to learn more about it.
 pub struct ConsumerProcess {

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::daemon_client;
-use crate::host::mount_table::{FsPath, MountTable};
+use crate::host::mount_table::MountTable;
 use crate::model::Device;
-use crate::sys::mountinfo::Mount;
+use crate::sys::mountinfo::{FsPath, Mount};
 
 /// The mount to ask about. Paths are the host's, with no symlink in them (`registry::resolve`).
 #[derive(Clone, Copy, Debug)]

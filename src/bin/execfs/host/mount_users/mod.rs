@@ -15,11 +15,11 @@ use serde::Serialize;
 pub use hold::{BindMatcher, BindState, MountTarget};
 pub use restart::{restart_command, service, unbind_command};
 
-use super::mount_table::{FsPath, MountTable, is_bind};
+use super::mount_table::{MountTable, is_bind};
 use crate::daemon::control;
 use crate::model::{Pid, RawName, Result, Workload};
 use crate::proc::Process;
-use crate::sys::mountinfo::Mount;
+use crate::sys::mountinfo::{FsPath, Mount};
 
 /// One mount namespace, or one consumer. It displays as
 /// `kube-controller-manager (pid 812, pod kube-system/manager, container main)`.

@@ -1,10 +1,9 @@
 //! A child process, `execfs courier`, for whatever may have to wait for the mount.
 //!
 //! A thread that waits for its own daemon cannot be killed, and would keep a dead daemon from
-//! exiting. Nothing waits for the helper. If it is stuck and no daemon is left, it aborts the
-//! connection, which releases every caller.
-
-mod process;
+//! exiting. Nothing waits for the courier. If it is stuck and no daemon is left, it aborts the
+//! connection, which releases every caller. This is the daemon's end: the process itself is
+//! `children/courier.rs` in the binary.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -24,16 +23,15 @@ use super::nodes::NodeId;
 use crate::model::{Device, Gid, RawName, Requester, Uid};
 use crate::sys::fuse::Connection;
 use crate::sys::{send_json, threads};
-pub use process::run;
 
 /// When root sets both times of a directory to this, after the epoch, the kernel raises an inotify
 /// event, and the daemon changes nothing on disk.
 pub const NOTIFY_TIME: Duration = Duration::new(1, 657_865_663);
 
-/// An inotify event for a name that has changed in the source. The helper raises it with mkdir(2),
+/// An inotify event for a name that has changed in the source. The courier raises it with mkdir(2),
 /// unlink(2) or rmdir(2), as root with the event's own fsgid, and the daemon changes nothing on disk.
 ///
-/// The next daemon may get such a request from this one's helper, so the ids must never change.
+/// The next daemon may get such a request from this one's courier, so the ids must never change.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum NameEvent {
@@ -54,12 +52,12 @@ impl NameEvent {
     }
 }
 
-/// The first line of JSON that the daemon writes to the helper. Each later line is a request.
+/// The first line of JSON that the daemon writes to the courier. Each later line is a request.
 ///
-/// Both ends are the same version: the helper is started from /proc/self/exe, which is the daemon's
+/// Both ends are the same version: the courier is started from /proc/self/exe, which is the daemon's
 /// own binary even after an upgrade has replaced the file.
 #[derive(Serialize, Deserialize)]
-pub struct HelperConfig {
+pub struct CourierConfig {
     pub device: Device,
     pub mountpoint: PathBuf,
     /// The socket on which a daemon of this mount listens, as long as there is one.
@@ -70,7 +68,7 @@ pub struct HelperConfig {
 
 /// In the order in which they are run: an event must not lead a consumer to a stale name.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum HelperRequest {
+pub enum CourierRequest {
     InvalidateContents(NodeId),
     /// Unlike an invalidation of the name, this leaves in place whatever is mounted on it.
     LookUpAgain(RawName),
@@ -83,35 +81,35 @@ pub enum HelperRequest {
     },
 }
 
-/// The daemon's queue of requests for the helper.
+/// The daemon's queue of requests for the courier.
 #[derive(Default)]
-pub struct Helper {
-    queue: Mutex<BTreeSet<HelperRequest>>,
+pub struct Courier {
+    queue: Mutex<BTreeSet<CourierRequest>>,
     not_empty: Condvar,
 }
 
-impl Helper {
+impl Courier {
     pub(super) fn start(
         self: Arc<Self>,
-        config: HelperConfig,
+        config: CourierConfig,
         connection: Arc<Connection>,
     ) -> io::Result<()> {
-        threads::spawn("helper", move || {
+        threads::spawn("courier", move || {
             loop {
                 let Err(error) = self.run_child(&config, &connection);
-                tracing::warn!("the helper process failed, and is started again: {error}");
+                tracing::warn!("the courier failed, and is started again: {error}");
                 std::thread::sleep(Duration::from_secs(1));
             }
         })
     }
 
     /// Never waits.
-    pub fn send(&self, request: HelperRequest) {
+    pub fn send(&self, request: CourierRequest) {
         self.queue.lock().insert(request);
         self.not_empty.notify_one();
     }
 
-    fn run_child(&self, config: &HelperConfig, connection: &Connection) -> io::Result<Infallible> {
+    fn run_child(&self, config: &CourierConfig, connection: &Connection) -> io::Result<Infallible> {
         let (socket, stdin) = UnixStream::pair()?;
         let mut child = Command::new("/proc/self/exe")
             .arg0("execfs")
@@ -130,14 +128,14 @@ impl Helper {
         &self,
         child: &mut Child,
         socket: &UnixStream,
-        config: &HelperConfig,
+        config: &CourierConfig,
     ) -> io::Result<Infallible> {
         send_json(socket, config)?;
         loop {
             let mut queue = self.queue.lock();
             match config.probe_every {
                 _ if !queue.is_empty() => {}
-                // The watchdog depends on the helper, so check that it is alive.
+                // The watchdog depends on the courier, so check that it is alive.
                 Some(period) => _ = self.not_empty.wait_for(&mut queue, period),
                 None => self.not_empty.wait(&mut queue),
             }

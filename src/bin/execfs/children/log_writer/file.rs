@@ -5,38 +5,20 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::fs::{self, DirBuilder, File, Metadata, Permissions};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
 use super::history;
+use crate::log::open::{create, open_regular};
+use crate::log::write::{Append, Appended, MAX_WRITE_BYTES};
 use crate::model::{RawName, reason};
 use crate::sys::memory;
 
-pub const MODE: u32 = 0o640;
 const MAX_FILE_BYTES: u64 = 32 << 20;
 /// Beside the current file, as `.1` and `.2`.
 const ROTATED_FILES: u32 = 2;
-/// The most that one call of [`Append::append`] is given.
-pub const MAX_WRITE_BYTES: usize = 128 << 10;
-
-/// The log file, here or in another process.
-pub trait Append: Send + 'static {
-    fn append(&mut self, lines: &[u8]) -> Appended;
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub struct Appended {
-    /// How many of the lines are in the file.
-    pub lines: usize,
-    /// Why the others are not.
-    pub error: Option<String>,
-    /// Something that went wrong without costing a line.
-    pub warning: Option<String>,
-}
 
 pub struct LogFile {
     path: PathBuf,
@@ -64,11 +46,6 @@ impl Append for LogFile {
 impl LogFile {
     pub fn new(path: &Path) -> Self {
         Self { path: path.to_owned(), max_bytes: MAX_FILE_BYTES, open: None, may_repeat: true }
-    }
-
-    /// Makes sure that the file is there and can be opened.
-    pub fn prepare(path: &Path) -> io::Result<()> {
-        OpenLog::new(path).map(drop)
     }
 
     fn try_append(&mut self, mut lines: &[u8], appended: &mut Appended) -> io::Result<()> {
@@ -136,9 +113,6 @@ impl LogFile {
 
 impl OpenLog {
     fn new(path: &Path) -> io::Result<Self> {
-        if let Some(directory) = path.parent() {
-            DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
-        }
         let file = create(path)?;
         Ok(Self { identity: identity(&file.metadata()?), file, size: 0 })
     }
@@ -199,35 +173,4 @@ pub fn sibling(log: &Path, suffix: impl fmt::Display) -> PathBuf {
     let mut name = log.as_os_str().to_owned();
     name.push(format!(".{suffix}"));
     name.into()
-}
-
-/// Opens a file of the log for appending, and makes it if it is missing.
-fn create(path: &Path) -> io::Result<File> {
-    let is_new = fs::symlink_metadata(path).is_err();
-    let file = open_regular(path, File::options().read(true).append(true).create(true).mode(MODE))?;
-    let metadata = file.metadata()?;
-    // Whoever made a link to another file would have root append to that.
-    if metadata.nlink() > 1 {
-        return Err(io::Error::other("it has more than one hard link"));
-    }
-    let mode = if is_new { MODE } else { metadata.mode() & MODE };
-    if metadata.mode() & 0o7777 != mode {
-        // Some filesystems have no modes, and a log there is better than none.
-        _ = file.set_permissions(Permissions::from_mode(mode));
-    }
-    Ok(file)
-}
-
-/// Opens only a regular file, and never through a symlink: we are root, and others may be able to
-/// write the log's directory.
-pub fn open_regular(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
-    let check = |metadata: Metadata| match metadata.file_type() {
-        kind if kind.is_file() => Ok(()),
-        kind if kind.is_symlink() => Err(io::Error::other("it is a symlink")),
-        _ => Err(io::Error::other("it is not a regular file")),
-    };
-    fs::symlink_metadata(path).map_or(Ok(()), check)?;
-    let file =
-        options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-    check(file.metadata()?).map(|()| file)
 }

@@ -1,24 +1,13 @@
-//! Any file can be read as a log, and any name can be written to one.
+//! Any file can be read as a log.
 
 use std::io::Read;
 
-use super::tests::record;
-use super::*;
+use super::lines::Lines;
 use crate::fuzz::{self, assert_fit_to_show};
 use crate::log::failure::Failure;
-use crate::log::lines::Lines;
-use crate::log::record::{Exit, Record, printable};
-use crate::log::truncate::MAX_LINE_BYTES;
-use crate::model::{Cause, Diagnosis};
-
-/// An exec by a caller who has put `name` wherever it can.
-fn exec_named(name: &RawName) -> crate::log::record::Exec {
-    let Event::Exec(mut exec) = tests::exec(1, "", Cause::MissingFile) else { unreachable!() };
-    exec.id.0 = "1".into();
-    (exec.path, exec.caller.exe) = (name.clone(), Some(name.clone()));
-    (exec.diagnosis.detail, exec.diagnosis.remedy) = (Some(name.shell()), Some(name.to_string()));
-    exec
-}
+use crate::log::record::{Event, Exit, Record, printable};
+use crate::model::{Diagnosis, RawName};
+use crate::sample_records::{exec_named, record};
 
 #[test]
 fn log_reading() {
@@ -61,24 +50,5 @@ fn log_reading() {
             }
         }
         assert!(lines.next_line().unwrap().is_none() && lines.rest().is_none());
-    });
-}
-
-#[test]
-fn log_writing() {
-    let seeds: [&[u8]; 3] = [b"a~b/b", b"\\x41\xff\n\x1b[2J'\"", "é\u{9b}\u{202e}".as_bytes()];
-    fuzz::run(&seeds, |input| {
-        // Some are repeated until they pass every limit.
-        let is_long = input.len() % 8 == 1;
-        let name =
-            RawName::from_bytes(&input.repeat(if is_long { 1 + 5000 / input.len() } else { 1 }));
-        let mut event = Event::Exec(exec_named(&name));
-        truncate::shorten(&mut event);
-        let line = record(event);
-        let json = serde_json::to_string(&line).unwrap();
-        assert_fit_to_show(&json, MAX_LINE_BYTES - 1);
-        assert_eq!(Record::parse(&json).unwrap(), line);
-        let path = line.path().unwrap();
-        assert!(*path == name || name.as_bytes().len() > 4096);
     });
 }

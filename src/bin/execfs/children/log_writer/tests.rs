@@ -2,33 +2,20 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use super::*;
-use crate::log::record::{Change, ChangeKind, Exec, ExecId, Record};
+use jiff::Timestamp;
+
+use super::file::LogFile;
+use crate::log::open;
+use crate::log::record::{Change, ChangeKind, Event, Record};
 use crate::log::truncate::MAX_LINE_BYTES;
-use crate::model::{Caller, Cause, Diagnosis, Gid, Outcome};
+use crate::log::write::{Append, Backlog, Log};
+use crate::model::{Cause, Gid, Outcome, RawName};
+use crate::sample_records::exec;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-
-pub fn exec(uid: u32, path: &str, cause: Cause) -> Event {
-    let outcome = if cause == Cause::Ok { Outcome::Started } else { Outcome::Failed };
-    Event::Exec(Exec {
-        id: ExecId(fastrand::u64(..).to_string()),
-        path: RawName::new(path),
-        verb: None,
-        for_pod: None,
-        caller: Caller::anonymous(Uid(uid), Gid(uid)),
-        diagnosis: Diagnosis { outcome, cause, ..Diagnosis::unknown("detail", "remedy") },
-    })
-}
-
-pub fn record(event: Event) -> Record {
-    static WRITER: LazyLock<FileWriter> =
-        LazyLock::new(|| FileWriter::new(Path::new("/mnt"), Backlog::create().unwrap()));
-    WRITER.record(Timestamp::UNIX_EPOCH, event)
-}
 
 struct Fixture {
     log: Log,
@@ -42,7 +29,7 @@ impl Fixture {
         let path = directory.path().join("logs/exec.jsonl");
         let mut file = LogFile::new(&path);
         file.max_bytes = max_bytes;
-        LogFile::prepare(&path).unwrap();
+        open::create(&path).unwrap();
         let log = Log::with_file(file, &path, Path::new("/mnt"), Backlog::create().unwrap());
         Self { log: log.unwrap(), path, _directory: directory }
     }

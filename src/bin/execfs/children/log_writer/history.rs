@@ -12,14 +12,15 @@ use std::io::{self, BufWriter, Read, Seek, Write};
 use std::mem::{Discriminant, discriminant};
 use std::path::Path;
 
-use super::file::{MODE, open_regular, sibling};
+use super::file::sibling;
 use crate::log::fold::Repeats;
-use crate::log::lines::Lines;
+use crate::log::open::{MODE, open_regular};
 use crate::log::record::{Event, Record};
+use crate::log_reader::HISTORY_SUFFIX;
+use crate::log_reader::lines::Lines;
 use crate::model::{Outcome, RawName, Uid, Workload};
 use crate::sys::atomic_write;
 
-pub const SUFFIX: &str = "history";
 /// Further uids have one share between them.
 const MAX_USERS: usize = 64;
 /// Of one uid. Its further pods and services have one share between them.
@@ -72,7 +73,7 @@ pub fn append_history(log: &Path, oldest: &Path, max_bytes: u64) -> io::Result<(
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         opened => opened.map(Some),
     };
-    let history = sibling(log, SUFFIX);
+    let history = sibling(log, HISTORY_SUFFIX);
     let Some(oldest) = open(oldest)? else { return Ok(()) };
     let earlier = open(&history)?;
     let both = || -> io::Result<Lines<Box<dyn Read + '_>>> {

@@ -1,4 +1,6 @@
-//! The helper's main function. Standard input is the daemon, and standard output the connection.
+//! `execfs courier` makes the calls that may have to wait for the mount: see [`crate::fs::courier`].
+//!
+//! Standard input is the daemon, and standard output the connection.
 
 use std::io::{self, BufRead};
 use std::os::fd::AsFd;
@@ -9,7 +11,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{self, SigSet, Signal};
 use parking_lot::RwLock;
 
-use super::{HelperConfig, HelperRequest, NOTIFY_TIME, NameEvent};
+use crate::fs::courier::{CourierConfig, CourierRequest, NOTIFY_TIME, NameEvent};
 use crate::model::{Gid, RawName};
 use crate::sys::fuse::Connection;
 use crate::sys::mount_client::{MountClient, MountRequest, NameCall};
@@ -28,7 +30,7 @@ pub fn run() -> io::Result<()> {
     SigSet::from(DAEMON_ENDED).thread_block()?;
     nix::sys::prctl::set_pdeathsig(DAEMON_ENDED)?;
     let Some(first_line) = io::stdin().lines().next() else { return Ok(()) };
-    let config: HelperConfig = serde_json::from_str(&first_line?)?;
+    let config: CourierConfig = serde_json::from_str(&first_line?)?;
     let connection = Arc::new(Connection::new(io::stdout().as_fd().try_clone_to_owned()?));
 
     let (notify, notifications) = mpsc::channel();
@@ -72,37 +74,37 @@ pub fn run() -> io::Result<()> {
 }
 
 /// Returns when the daemon has closed standard input.
-fn serve_requests(connection: &Connection, notify: &mpsc::Sender<HelperRequest>) {
+fn serve_requests(connection: &Connection, notify: &mpsc::Sender<CourierRequest>) {
     let lines = io::stdin().lock().lines();
     for request in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
         let _in_progress = IN_PROGRESS.read();
         match request {
-            HelperRequest::InvalidateContents(node) => _ = connection.invalidate_contents(node.0),
+            CourierRequest::InvalidateContents(node) => _ = connection.invalidate_contents(node.0),
             request => _ = notify.send(request),
         }
     }
 }
 
-fn call_mount(client: &MountClient, request: HelperRequest) {
+fn call_mount(client: &MountClient, request: CourierRequest) {
     let call = |call, gid, path: &RawName| {
         client.send(MountRequest::Name { call, path: path.as_path().to_owned(), gid }).is_ok()
     };
     let raise = |name_call, event: NameEvent, path| call(name_call, event.gid(), path);
     match &request {
-        HelperRequest::LookUpAgain(path) => _ = call(NameCall::LookUp, Gid(0), path),
-        HelperRequest::NotifyRemoved { path, is_directory: false } => {
+        CourierRequest::LookUpAgain(path) => _ = call(NameCall::LookUp, Gid(0), path),
+        CourierRequest::NotifyRemoved { path, is_directory: false } => {
             raise(NameCall::Unlink, NameEvent::FileRemoved, path);
         }
-        HelperRequest::NotifyRemoved { path, is_directory: true } => {
+        CourierRequest::NotifyRemoved { path, is_directory: true } => {
             raise(NameCall::Rmdir, NameEvent::DirectoryRemoved, path);
         }
         // Kubernetes watches a directory, and so sees a removal in it, only after IN_CREATE.
-        HelperRequest::NotifyDirChanged { directory } => {
+        CourierRequest::NotifyDirChanged { directory } => {
             if !raise(NameCall::Mkdir, NameEvent::DirectoryCreated, directory) {
                 let directory = directory.as_path().to_owned();
                 _ = client.send(MountRequest::SetTimes { directory, time: NOTIFY_TIME.into() });
             }
         }
-        HelperRequest::InvalidateContents(_) => {}
+        CourierRequest::InvalidateContents(_) => {}
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 /// Longer than any that this release writes.
-const LONGEST: usize = 4 * super::truncate::MAX_LINE_BYTES;
+const LONGEST: usize = 4 * crate::log::truncate::MAX_LINE_BYTES;
 
 pub struct Lines<R> {
     source: R,
