@@ -71,7 +71,7 @@ use crate::log::write::{Log, NoteId};
 use crate::model::{Diagnosis, Outcome, RawName, reason};
 use crate::plugin::Kind;
 use crate::proc::syscall::Syscall;
-use crate::proc::{CallerProc, Process};
+use crate::proc::{CallerProc, Process, ThreadState};
 use crate::sys::perf::ExecEvent;
 use crate::sys::pidfd::{self, ProcessId};
 use crate::sys::threads;
@@ -145,7 +145,7 @@ impl Pipeline {
         kind: ExecRequest,
         reply: Reply,
     ) {
-        let request = Request::new(caller, path, kind);
+        let request = Request { caller, path, kind };
         // After a crash, the kernel sends requests again that may have their line already.
         let resent = self.logged_requests.lock().remove(&request.caller.who.request);
         if resent.is_some() || !(request.may_be_exec() || refusal::may_follow(&request)) {
@@ -197,11 +197,7 @@ impl Pipeline {
         call: &SharedCall,
         request: &Request,
     ) -> io::Result<Option<Finding>> {
-        // The request can reach us before its sender has gone to sleep.
-        while request.syscall()? == Syscall::Running && call.lock().waiting_request().is_some() {
-            std::thread::sleep(Duration::from_micros(50));
-        }
-        let execve = match request.syscall()? {
+        let execve = match request.caller.state(DEADLINE)?.into() {
             Syscall::Exec(execve) => execve,
             Syscall::Other if request.kind.is_open() => {
                 return Err(io::Error::other("its system call is not one that execfs knows"));
@@ -383,8 +379,8 @@ impl Pipeline {
             _ => return,
         };
         // Reading this takes a lock that an execve can hold for ever.
-        let syscall = || Syscall::of(&Process::open(thread?).ok()?).ok();
-        let has_returned = has_exited || syscall() == Some(Syscall::Other);
+        let state = || ThreadState::of(&Process::open(thread?).ok()?).ok();
+        let has_returned = has_exited || state().map(Syscall::from) == Some(Syscall::Other);
         if has_returned || self.is_stopping() {
             self.predict_in_full(shared);
         }

@@ -231,7 +231,7 @@ mod tests {
 
     fn readlink(path: &str) -> Request {
         let who = Requester { request: 2, uid: Uid::ROOT, gid: Gid(0), thread: None };
-        Request::new(CallerProc::new(who), path.into(), ExecRequest::Readlink)
+        Request { caller: CallerProc::new(who), path: path.into(), kind: ExecRequest::Readlink }
     }
 
     /// The number is what `zlib.crc32(b"a~b/b/")` gives in Python.

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::time::Duration;
 
 use nix::errno::Errno;
 
@@ -13,7 +14,6 @@ use crate::model::Perms;
 use crate::policy::{View, verdict};
 use crate::proc::CallerProc;
 use crate::proc::syscall::{ExecCall, Syscall};
-use crate::sys::threads;
 
 /// Sends the filesystem's result to the kernel, and never blocks. It returns an error if it finds
 /// out that the exec fails after all.
@@ -60,15 +60,9 @@ pub struct Request {
     /// Of the node or name that the request is about, relative to the mount.
     pub path: PathBuf,
     pub kind: ExecRequest,
-    /// What the caller sleeps in, once it has been seen asleep.
-    syscall: OnceLock<Syscall>,
 }
 
 impl Request {
-    pub fn new(caller: CallerProc, path: PathBuf, kind: ExecRequest) -> Self {
-        Self { caller, path, kind, syscall: OnceLock::new() }
-    }
-
     /// False for the many requests that are surely no failed exec. It reads as little as it can.
     pub fn may_be_exec(&self) -> bool {
         match &self.kind {
@@ -84,28 +78,13 @@ impl Request {
 
     /// Asks `/proc`, unless the caller has been seen asleep already.
     pub fn syscall(&self) -> io::Result<Syscall> {
-        if let Some(&known) = self.syscall.get() {
-            return Ok(known);
-        }
-        let thread = self.caller.thread()?;
-        let syscall = match Syscall::of_waiting(&thread) {
-            // That may be why the request has failed, and such an exec needs its line too.
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-                threads::with_own_descriptors(|| Syscall::of_waiting(&thread))
-            }
-            result => result,
-        }?;
-        Ok(if syscall == Syscall::Running {
-            syscall
-        } else {
-            *self.syscall.get_or_init(|| syscall)
-        })
+        self.caller.state(Duration::ZERO).map(Syscall::from)
     }
 
     /// The caller's execve, if it has been seen in one.
     pub fn execve(&self) -> Option<ExecCall> {
-        match self.syscall.get() {
-            Some(&Syscall::Exec(execve)) => Some(execve),
+        match self.caller.known_state().map(Syscall::from) {
+            Some(Syscall::Exec(execve)) => Some(execve),
             _ => None,
         }
     }

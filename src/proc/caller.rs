@@ -5,14 +5,17 @@
 
 use std::io;
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use super::oom::OomCounter;
 use super::process::Identity;
-use super::{Process, workload};
+use super::{Process, ThreadState, workload};
 use crate::model::{Caller, Capabilities, Credentials, RawName, Requester, Workload};
 
 pub struct CallerProc {
     pub who: Requester,
+    /// Once the thread has been seen asleep.
+    state: OnceLock<ThreadState>,
     identity: OnceLock<Option<Identity>>,
     cgroup: OnceLock<Option<Vec<u8>>>,
     workload: OnceLock<Workload>,
@@ -24,6 +27,7 @@ impl CallerProc {
     pub fn new(who: Requester) -> Self {
         Self {
             who,
+            state: OnceLock::new(),
             identity: OnceLock::new(),
             cgroup: OnceLock::new(),
             workload: OnceLock::new(),
@@ -35,6 +39,31 @@ impl CallerProc {
     pub fn thread(&self) -> io::Result<Process> {
         let outside = || io::Error::other("it is outside the daemon's PID namespace");
         self.who.thread.map(Process::waiting).ok_or_else(outside)
+    }
+
+    /// A request can reach us before its sender has gone to sleep. It gets `patience` for that.
+    pub fn state(&self, patience: Duration) -> io::Result<ThreadState> {
+        if let Some(known) = self.known_state() {
+            return Ok(known);
+        }
+        let (thread, deadline) = (self.thread()?, Instant::now() + patience);
+        for tries in 0.. {
+            match ThreadState::of_waiting(&thread)? {
+                // Most often this thread has taken its processor.
+                ThreadState::Running if tries < 4 => std::thread::yield_now(),
+                ThreadState::Running if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+                ThreadState::Running => break,
+                asleep => return Ok(*self.state.get_or_init(|| asleep)),
+            }
+        }
+        Ok(ThreadState::Running)
+    }
+
+    /// `None` unless [`Self::state`] has seen the thread asleep. This reads nothing.
+    pub fn known_state(&self) -> Option<ThreadState> {
+        self.state.get().copied()
     }
 
     pub fn identity(&self) -> Option<&Identity> {

@@ -1,12 +1,12 @@
 //! Which system call on a file a thread is waiting in.
 //!
 //! A FUSE request does not say why the kernel sends it. A GETATTR may be for stat(2) or for a
-//! permission check, and the two can need different answers. This comes from the thread's
-//! registers, which it cannot change while it waits.
+//! permission check, and the two can need different answers.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::thread_state::{Registers, ThreadState};
 use super::{CallerProc, Process, syscall};
 use crate::model::RawName;
 
@@ -21,6 +21,8 @@ pub enum FileCall {
     /// With the flags of open(2).
     Open(PathArgument, i32),
     Chmod,
+    /// write(2), and the other calls that change the contents of an open file.
+    Write,
     /// A new directory, symlink or special file.
     Create(PathArgument),
     /// From, to, and the flags of renameat2(2).
@@ -61,34 +63,19 @@ impl PathArgument {
 }
 
 impl FileCall {
-    /// A thread that has just sent a request may not be asleep yet. It gets `patience` for that.
+    /// See [`CallerProc::state`] for `patience`.
     pub fn of(caller: &CallerProc, patience: Duration) -> Self {
-        let deadline = Instant::now() + patience;
-        for tries in 0.. {
-            match caller.thread().and_then(|thread| thread.read_record("syscall")) {
-                Ok(line) if !line.starts_with(b"running") => {
-                    return Self::parse(&line).unwrap_or(Self::Unknown);
-                }
-                // Most often this worker has taken its processor.
-                Ok(_) if tries < 4 => std::thread::yield_now(),
-                Ok(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(50)),
-                Ok(_) => return Self::Running,
-                Err(_) => break,
+        match caller.state(patience) {
+            Ok(ThreadState::Running) => Some(Self::Running),
+            Ok(ThreadState::InSyscall(call)) if call.is_32_bit() => {
+                (call.number == COMPAT_EXECVE).then_some(Self::Other)
             }
+            Ok(ThreadState::InSyscall(Registers { number, arguments, .. })) => {
+                Self::common_call(number, arguments).or_else(|| Self::older_call(number, arguments))
+            }
+            Ok(ThreadState::OutsideSyscall) | Err(_) => None,
         }
-        Self::Unknown
-    }
-
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut words = str::from_utf8(line).ok()?.split_ascii_whitespace();
-        let number = words.next()?.parse().ok()?;
-        let registers = words.map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        let [arguments @ .., _, stack, _]: [u64; 8] =
-            registers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
-        if stack <= u32::MAX.into() {
-            return (number == COMPAT_EXECVE).then_some(Self::Other);
-        }
-        Self::common_call(number, arguments).or_else(|| Self::older_call(number, arguments))
+        .unwrap_or(Self::Unknown)
     }
 
     fn common_call(number: libc::c_long, arguments: [u64; 5]) -> Option<Self> {
@@ -104,6 +91,8 @@ impl FileCall {
             SYS_openat => Self::Open(path, third as i32),
             SYS_truncate => Self::Open(PathArgument::new(first), O_WRONLY),
             SYS_fchmod | SYS_fchmodat | FCHMODAT2 => Self::Chmod,
+            SYS_write | SYS_pwrite64 | SYS_writev | SYS_pwritev | SYS_pwritev2 | SYS_fallocate
+            | SYS_splice | SYS_copy_file_range => Self::Write,
             SYS_mkdirat | SYS_mknodat => Self::Create(path),
             SYS_symlinkat => Self::Create(PathArgument::at(second, third)),
             SYS_renameat2 => Self::Rename(path, PathArgument::at(third, fourth), fifth as u32),
@@ -174,12 +163,12 @@ impl FileCall {
     }
 
     /// Whether a call that looks a name up may leave its caller with a descriptor or a mount for
-    /// the file, without a permission check on that file. fstat(2) looks no name up, but through
-    /// `int 0x80` its number is open(2).
+    /// the file, without a permission check on that file. fstat(2) and a write look no name up, but
+    /// through `int 0x80` their numbers are other calls, such as open(2).
     pub fn may_keep_file_unchecked(self) -> bool {
         match self {
             Self::Open(_, flags) => flags & libc::O_PATH != 0,
-            call => matches!(call, Self::Fstat | Self::Running | Self::Unknown),
+            call => matches!(call, Self::Fstat | Self::Write | Self::Running | Self::Unknown),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use super::ThreadState;
 use super::cgroup::Container;
 use super::process::Identity;
 use super::syscall::Syscall;
@@ -51,7 +52,7 @@ fn check_cgroup(input: &[u8]) {
 }
 
 fn check_syscall(input: &[u8]) {
-    if let Some(Syscall::Exec(_)) = Syscall::parse(input) {
+    if let Some(Syscall::Exec(_)) = ThreadState::parse(input).map(Syscall::from) {
         let words: Vec<_> = str::from_utf8(input).unwrap().split_ascii_whitespace().collect();
         let execs = [libc::SYS_execve, libc::SYS_execveat, 11, 358, 387];
         assert!(words.len() == 9 && execs.contains(&words[0].parse().unwrap()));

@@ -1,9 +1,8 @@
 //! How many processes of a cgroup the OOM killer has ended.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use super::process::read_record;
+use super::process::LastOpened;
 use crate::sys::status_words;
 
 /// Whoever is delegated a cgroup can nest thousands, and each one that is tried is a path walk.
@@ -47,7 +46,9 @@ fn counted_in(cgroup: &Path) -> impl Iterator<Item = &Path> {
 }
 
 fn read(file: &Path) -> Option<u64> {
-    status_words(&read_record(File::open(file).ok()?).ok()?, "oom_kill ")?.next()?.parse().ok()
+    // Most execs come from the same cgroup as the last.
+    static FILE: LastOpened = LastOpened::new();
+    status_words(&FILE.read(file).ok()?, "oom_kill ")?.next()?.parse().ok()
 }
 
 #[cfg(test)]

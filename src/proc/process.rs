@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{AT_FDCWD, OFlag, openat, readlinkat};
 use nix::sys::stat::Mode;
+use parking_lot::Mutex;
 
 use super::cgroup::Container;
 use super::workload;
@@ -84,7 +86,7 @@ impl Process {
 
     /// As [`read_record`].
     pub fn read_record(&self, name: &str) -> io::Result<Vec<u8>> {
-        read_record(self.file(name)?)
+        read_record(&self.file(name)?)
     }
 
     /// An `O_PATH` descriptor for what a link such as `root`, `cwd` or `fd/3` leads to.
@@ -146,14 +148,37 @@ impl Process {
 }
 
 /// For a file that the kernel makes in one piece, so that a short read is all of it.
-pub(super) fn read_record(mut file: File) -> io::Result<Vec<u8>> {
-    const USUAL: usize = 2048;
-    let mut contents = vec![0; USUAL];
-    match file.read(&mut contents)? {
-        USUAL => _ = file.read_to_end(&mut contents)?,
-        length => contents.truncate(length),
+pub(super) fn read_record(file: &File) -> io::Result<Vec<u8>> {
+    let mut contents = vec![0; 2048];
+    loop {
+        let length = file.read_at(&mut contents, 0)?;
+        if length < contents.len() {
+            contents.truncate(length);
+            return Ok(contents);
+        }
+        contents.resize(8 * length, 0);
     }
-    Ok(contents)
+}
+
+/// Keeps such a file open for its next read, because opening one costs more than reading it. The
+/// kernel makes the contents anew for each read, so nothing here can be out of date.
+pub(super) struct LastOpened(Mutex<Option<(PathBuf, File)>>);
+
+impl LastOpened {
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        let kept = self.0.lock().take().filter(|(last, _)| last == path);
+        // The read fails if the thread or the cgroup has gone. Another may have its name by now.
+        let (contents, file) = match kept.map(|(_, file)| (read_record(&file), file)) {
+            Some((Ok(contents), file)) => (contents, file),
+            _ => File::open(path).and_then(|file| Ok((read_record(&file)?, file)))?,
+        };
+        *self.0.lock() = Some((path.to_owned(), file));
+        Ok(contents)
+    }
 }
 
 #[cfg(test)]

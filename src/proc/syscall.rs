@@ -9,6 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use super::Process;
+use super::thread_state::{Registers, ThreadState};
 use crate::model::RawName;
 
 /// execve and execveat for a 32-bit program on this kernel. libc has only the native numbers.
@@ -26,7 +27,7 @@ const MAX_VARIABLES: usize = 1024;
 /// A runtime's `CNI_ARGS` has two names, two ids and their keys, which is at most 500 bytes.
 const MAX_CNI_ARGS: usize = 2048;
 
-/// The contents of `/proc/PID/syscall`.
+/// What a thread is doing, as far as an exec is concerned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syscall {
     /// The thread has not gone to sleep yet. Ask again.
@@ -70,45 +71,26 @@ pub struct ExecArgs {
     pub for_pod: Option<RawName>,
 }
 
-impl Syscall {
-    pub fn of(thread: &Process) -> io::Result<Self> {
-        Self::parse(&thread.read_record("syscall")?).ok_or(io::ErrorKind::InvalidData.into())
-    }
-
-    /// The same, but gives a thread that has just sent a FUSE request a moment to fall asleep.
-    pub fn of_waiting(thread: &Process) -> io::Result<Self> {
-        for _ in 0..4 {
-            match Self::of(thread)? {
-                Self::Running => std::thread::yield_now(),
-                asleep => return Ok(asleep),
-            }
-        }
-        Ok(Self::Running)
-    }
-
-    pub fn parse(line: &[u8]) -> Option<Self> {
-        let mut words = std::str::from_utf8(line).ok()?.split_ascii_whitespace();
-        let number: libc::c_long = match words.next()? {
-            "running" => return Some(Self::Running),
-            number => number.parse().ok()?,
+impl From<ThreadState> for Syscall {
+    fn from(state: ThreadState) -> Self {
+        let registers = match state {
+            ThreadState::Running => return Self::Running,
+            ThreadState::OutsideSyscall => return Self::Other,
+            ThreadState::InSyscall(registers) => registers,
         };
-        let registers = words.map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        let [first, second, third, fourth, fifth, _, stack, _] =
-            registers.collect::<Option<Vec<_>>>()?[..]
-        else {
-            return Some(Self::Other);
-        };
-        let (is_at, pointer_size) = match COMPAT_EXECS.filter(|_| stack <= u32::MAX.into()) {
+        let Registers { number, arguments: [first, second, third, fourth, fifth], stack } =
+            registers;
+        let (is_at, pointer_size) = match COMPAT_EXECS.filter(|_| registers.is_32_bit()) {
             Some((execve, execveat)) if number == execve || number == execveat => {
                 (number == execveat, 4)
             }
             _ if number == libc::SYS_execve || number == libc::SYS_execveat => {
                 (number == libc::SYS_execveat, size_of::<usize>())
             }
-            _ => return Some(Self::Other),
+            _ => return Self::Other,
         };
         if is_at && fifth as i32 & libc::AT_EXECVE_CHECK != 0 {
-            return Some(Self::Check);
+            return Self::Check;
         }
         let (dir_fd, path, argv, envp) = if is_at {
             (first as i32, second, third, fourth)
@@ -116,7 +98,7 @@ impl Syscall {
             (libc::AT_FDCWD, first, second, third)
         };
         let dir_fd = (dir_fd != libc::AT_FDCWD).then_some(dir_fd);
-        Some(Self::Exec(ExecCall { dir_fd, path, argv, envp, stack, pointer_size }))
+        Self::Exec(ExecCall { dir_fd, path, argv, envp, stack, pointer_size })
     }
 }
 
@@ -228,9 +210,11 @@ mod tests {
     use super::*;
 
     fn parse(number: libc::c_long) -> Option<Syscall> {
-        Syscall::parse(
-            format!("{number} 0x3 0x20 0x30 0x0 0x0 0x0 0x7ffc00000000 0x401000\n").as_bytes(),
-        )
+        parse_line(&format!("{number} 0x3 0x20 0x30 0x0 0x0 0x0 0x7ffc00000000 0x401000\n"))
+    }
+
+    fn parse_line(line: &str) -> Option<Syscall> {
+        ThreadState::parse(line.as_bytes()).map(Syscall::from)
     }
 
     #[test]
@@ -245,7 +229,7 @@ mod tests {
         ));
         assert_eq!(parse(libc::SYS_statx), Some(Syscall::Other));
         assert_eq!(parse(11), Some(Syscall::Other));
-        assert_eq!(Syscall::parse(b"-1 0x7ffc 0x4010\n"), Some(Syscall::Other));
-        assert_eq!(Syscall::parse(b"running\n"), Some(Syscall::Running));
+        assert_eq!(parse_line("-1 0x7ffc 0x4010\n"), Some(Syscall::Other));
+        assert_eq!(parse_line("running\n"), Some(Syscall::Running));
     }
 }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub use super::ExecContext;
 use super::error::{ExecError, FailedPath, Place};
 use super::{SourceView, access};
-use crate::model::{Credentials, RawName};
+use crate::model::{Credentials, RawName, Uid};
 use crate::policy::View;
 use crate::sys::file;
 use crate::sys::mountinfo::Mount;
@@ -47,8 +47,10 @@ pub fn missing(mount: &dyn SourceView, path: &Path, target: &Path) -> Prediction
         return failed_at(path, ExecError::NameTooLong);
     }
     let directory = path.parent().and_then(|parent| {
-        let disk = file::open_path_beneath(mount.source(), parent).and_then(file::inode_perms);
-        disk.ok().map(View::bare)
+        let fd = file::open_path_beneath(mount.source(), parent).ok()?;
+        // Only another user's directory can explain anything, and most are root's.
+        let stat = file::stat(&fd).ok().filter(|stat| stat.owner != Uid::ROOT)?;
+        file::inode_perms_with(fd, &stat).ok().map(View::bare)
     });
     failed_at(path, missing::from_directory(directory.as_ref(), path == target))
 }
