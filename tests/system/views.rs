@@ -17,7 +17,8 @@ use crate::support::*;
 suite! {
     [Root] racing_callers_get_no_wrong_answer, a_grant_takes_no_write_away,
         a_caller_without_a_pid_keeps_its_grant_and_its_groups,
-        a_closed_file_gives_no_descriptor, a_bind_mount_behind_a_closed_directory_is_bare,
+        a_closed_file_gives_no_descriptor, only_a_write_clears_setgid_for_a_stranger,
+        a_bind_mount_behind_a_closed_directory_is_bare,
         a_directory_that_is_closed_later_closes_its_files, a_held_directory_loses_its_grant_when_moved;
     [Root, Tool("setfattr")] all_else_behind_a_closed_directory_stays_closed;
     [Root, Tool("strace")] the_race_is_lost_without_the_invalidation,
@@ -335,4 +336,20 @@ fn a_held_directory_loses_its_grant_when_moved() {
     assert_eq!(exec_as(NOBODY, "bound/driver"), Ok(true));
     sh("mkdir source/.old; mv source/a source/.old");
     wait_until("the refusal", || exec_as(NOBODY, "bound/driver") == Err(Errno::ACCESS));
+}
+
+fn only_a_write_clears_setgid_for_a_stranger() {
+    for directory in ["source", "plain"] {
+        put(format!("{directory}/written"), 0o2666, "");
+        put(format!("{directory}/chowned"), 0o2644, "");
+    }
+    let _mount = Mount::beside(&[]);
+    for directory in ["mnt", "plain"] {
+        as_user(STRANGER, || {
+            sh(&format!("echo >>{directory}/written"));
+            _ = std::os::unix::fs::chown(format!("{directory}/chowned"), None, None);
+        });
+    }
+    let modes = |directory| sh(&format!("stat -c %a {directory}/written {directory}/chowned"));
+    assert_eq!([modes("mnt"), modes("source")], [modes("plain"), modes("plain")]);
 }

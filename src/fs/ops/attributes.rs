@@ -15,9 +15,13 @@ use crate::fs::Filesystem;
 use crate::fs::courier::NOTIFY_TIME;
 use crate::fs::nodes::NodeId;
 use crate::fs::view::{NodeAttrs, ReportedAttrs};
-use crate::model::{Mode, Requester, Uid};
+use crate::model::{FileKind, Mode, Perms, Requester, Uid};
+use crate::policy::verdict;
 use crate::proc::{CallerProc, FileCall};
 use crate::sys::file;
+
+/// How long a caller may take to fall asleep, where its system call decides what is stored.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct NewAttributes {
     pub mode: Option<u32>,
@@ -26,6 +30,13 @@ pub struct NewAttributes {
     pub size: Option<u64>,
     /// atime and mtime, as for utimensat(2): each may be `UTIME_OMIT` or `UTIME_NOW`.
     pub times: [TimeSpec; 2],
+}
+
+impl NewAttributes {
+    fn is_empty(&self) -> bool {
+        matches!(self, Self { mode: None, owner: None, group: None, size: None, .. })
+            && self.times == [TimeSpec::UTIME_OMIT; 2]
+    }
 }
 
 impl Filesystem {
@@ -54,6 +65,9 @@ impl Filesystem {
         }
         let link = file::magic_link(&fd);
         let mode = new.mode.map(|mode| mode_to_store(who, &before, Mode::new(mode)));
+        // A chmod that changes nothing has the source apply its own rule for setgid to the caller.
+        let is_write = || new.is_empty() && is_write_to_setgid_file(who, &before);
+        let mode = mode.or_else(|| is_write().then_some(before.disk.mode));
         self.change(who, &[node], &[&before.location.path], || {
             // The mode goes first. It may be clearing setuid on the way to a new owner or size.
             if let Some(mode) = mode {
@@ -85,7 +99,24 @@ fn mode_to_store(who: Requester, node: &NodeAttrs, requested: Mode) -> Mode {
     let (stored, copy) = (node.disk.mode.bits(), node.for_kernel().stat.mode.bits());
     let cleared = stored & SET_ID & !requested.bits();
     let may_be_copy = node.has_acl_bit() && cleared != 0 && requested.bits() == copy & !cleared;
-    let is_chmod =
-        || FileCall::of(&CallerProc::new(who), Duration::from_millis(100)) == FileCall::Chmod;
+    let is_chmod = || FileCall::of(&CallerProc::new(who), PATIENCE) == FileCall::Chmod;
     if may_be_copy && !is_chmod() { Mode::new(stored & !cleared) } else { requested }
+}
+
+/// A write by a user outside the file's group clears setgid. If the group cannot execute the file,
+/// FUSE leaves that to us, and sends a SETATTR with nothing in it. So does `chown(-1, -1)`, which
+/// anyone may call.
+fn is_write_to_setgid_file(who: Requester, node: &NodeAttrs) -> bool {
+    if node.disk.kind != FileKind::Regular || node.disk.mode.bits() & libc::S_ISGID == 0 {
+        return false;
+    }
+    let caller = CallerProc::new(who);
+    match FileCall::of(&caller, PATIENCE) {
+        FileCall::Write => true,
+        // Such as a write through io_uring. The caller could have cleared the bit in any case.
+        FileCall::Unknown | FileCall::Running => {
+            verdict::check(&node.disk, &caller.credentials(), Perms::WRITE).allowed
+        }
+        _ => false,
+    }
 }

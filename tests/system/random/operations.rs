@@ -95,27 +95,11 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
         rustix::process::umask(usual);
         story.push(format!("uid {}, umask {umask:03o}: {operation:?}: {due:?}", user.uid));
         assert_eq!(got, due, "the mount, and a plain directory");
-        if let Operation::OnFile(
-            slot,
-            OnFile::Write(..) | OnFile::WriteAt(..) | OnFile::Allocate(..),
-        ) = operation
-        {
-            sides.iter().flat_map(|side| &side.files[slot]).for_each(clear_idle_setgid);
-        }
     }
     drop(sides);
     assert_same_tree("mnt");
     mount.stop();
     assert_same_tree("source");
-}
-
-/// FUSE leaves setgid on a file that its group cannot execute, where a
-/// write by a user outside that group clears it on other filesystems.
-fn clear_idle_setgid(file: &File) {
-    let inode = file.metadata().unwrap();
-    if inode.is_file() && inode.mode() & 0o2010 == 0o2000 {
-        rustix::fs::fchmod(file, Mode::from(inode.mode() & 0o5777)).unwrap();
-    }
 }
 
 fn assert_same_tree(root: &str) {
