@@ -8,22 +8,30 @@ install -D -m 700 /bin/true "$PLUGINS/closed/0700"
 install -m 644 /dev/null "$PLUGINS/closed/token"
 mkfifo -m 666 "$PLUGINS/closed/fifo"
 install -d -m 700 -g 77 "$PLUGINS/closed"
-printf '%s\n' '[[grant]]' 'users = [65534]' 'paths = ["*/*"]' 'units = ["granted.service"]' >/tmp/policy.toml
+printf '%s\n' '[[grant]]' 'users = [65534]' 'paths = ["*/*"]' 'pods = ["kube-system/manager"]' >/tmp/policy.toml
 mkdir -p "/etc/systemd/system/$UNIT.d"
 printf '%s\n' '[Service]' 'TimeoutSec=600' 'WatchdogSec=0' >"/etc/systemd/system/$UNIT.d/slow.conf"
 expect "install" execfs install "$PLUGINS" --config /tmp/policy.toml
 
-# race_as UNIT UID ROLE
-race_as() {
-    local cgroup=/sys/fs/cgroup/race.slice/$1.service
-    mkdir -p "$cgroup" && echo 0 >"$cgroup/cgroup.procs"
-    expect "$1 gets no wrong answer" as "$2" "/usr/local/bin/race $3 $PLUGINS 20000"
+# pod NUMBER NAMESPACE: records a container of the pod NAMESPACE/manager, and prints its cgroup.
+pod() {
+    local id key=io.kubernetes.cri.sandbox
+    id=$(printf %064d "$1")
+    printf '{"annotations": {"%s": "%s", "%s": "manager"}}' "$key-namespace" "$2" "$key-name" |
+        install -D -m 644 /dev/stdin "/run/containerd/io.containerd.runtime.v2.task/k8s.io/$id/config.json"
+    echo "kubepods.slice/kubepods-pod$(printf %032d "$1").slice/cri-containerd-$id.scope"
 }
-race_as granted 65534 granted &
-race_as another-unit 65534 refused &
-race_as stranger 1000 refused &
-race_as group-member 77 refused &
-race_as root 0 root &
+
+# race_as WHO CGROUP UID ROLE
+race_as() {
+    mkdir -p "/sys/fs/cgroup/$2" && echo 0 >"/sys/fs/cgroup/$2/cgroup.procs"
+    expect "$1 gets no wrong answer" as "$3" "/usr/local/bin/race $4 $PLUGINS 20000"
+}
+race_as "the granted pod" "$(pod 11 kube-system)" 65534 granted &
+race_as "another pod" "$(pod 12 default)" 65534 refused &
+race_as "a stranger" race.scope 1000 refused &
+race_as "a member of the group" race.scope 77 refused &
+race_as root race.scope 0 root &
 while [[ $(jobs -pr) ]]; do
     expect "a reload" execfs reload "$PLUGINS"
     expect "a restart" systemctl restart "$UNIT"
