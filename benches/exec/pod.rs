@@ -70,8 +70,8 @@ pub fn on_node() {
     for (log, path, verb) in [("plugins", "example~uds/uds", "mount"), ("cni", "host-local", "ADD")]
     {
         let lines = log_lines(format!("/var/log/execfs/{log}.jsonl"));
-        let calls = lines.iter().filter(|it| it["path"] == path && it["verb"] == verb);
-        let started = calls.filter(|it| it["outcome"] == "started").count();
+        let calls = lines.iter().filter(|line| line["path"] == path && line["verb"] == verb);
+        let started = calls.filter(|line| line["outcome"] == "started").count();
         assert_eq!(started, TURNS, "{path} {verb}");
     }
     fs::write("samples", serde_json::to_vec(&samples).unwrap()).unwrap();

@@ -44,7 +44,11 @@ impl Report {
         });
         let bare = sides.next().unwrap();
         let sides = sides
-            .map(|it| Ratios { median: it.median / bare.median, p99: it.p99 / bare.p99, ..it })
+            .map(|side| Ratios {
+                median: side.median / bare.median,
+                p99: side.p99 / bare.p99,
+                ..side
+            })
             .collect();
         self.comparisons.push(Comparison {
             workload: workload.into(),
@@ -63,7 +67,7 @@ impl Report {
 
     pub fn print(&self) {
         let names = |row: &Comparison| {
-            row.sides.iter().map(|it| format!(" {} |", it.side)).collect::<String>()
+            row.sides.iter().map(|ratios| format!(" {} |", ratios.side)).collect::<String>()
         };
         for table in self.comparisons.chunk_by(|a, b| names(a) == names(b)) {
             println!("| Median (p99), as a ratio to bare | bare, µs |{}", names(&table[0]));
@@ -72,7 +76,7 @@ impl Report {
                 let cells: String = row
                     .sides
                     .iter()
-                    .map(|it| format!(" {:.2} ({:.1}) |", it.median, it.p99))
+                    .map(|ratios| format!(" {:.2} ({:.1}) |", ratios.median, ratios.p99))
                     .collect();
                 println!(
                     "| {} | {:.*} |{cells}",

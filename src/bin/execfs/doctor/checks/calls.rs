@@ -15,10 +15,10 @@ pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
     // If it cannot start now, that comes first, and most likely explains the log.
     for plugin in facts.scan.runnable() {
         let Some(calls) = facts.calls.of(plugin) else { continue };
-        let failing = calls.failing.iter().map(|it| failing_calls(kind, facts, it));
-        let storm = calls.storm.as_ref().and_then(|it| retry_storm(kind, facts, it));
+        let failing = calls.failing.iter().map(|failing| failing_calls(kind, facts, failing));
+        let storm = calls.storm.as_ref().and_then(|storm| retry_storm(kind, facts, storm));
         let path = facts.consumer.on_host(plugin.as_path());
-        findings.extend(failing.chain(storm).map(|it| it.at(&path)));
+        findings.extend(failing.chain(storm).map(|finding| finding.at(&path)));
     }
     findings
 }

@@ -13,19 +13,20 @@ use crate::plugin;
 /// One finding for each plugin, verb and caller. The plugin may have been removed meanwhile.
 pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Vec<Finding> {
     let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for hung in snapshot.serving.get(&mount.mountpoint).iter().flat_map(|it| &it.hung) {
+    for hung in snapshot.serving.get(&mount.mountpoint).iter().flat_map(|facts| &facts.hung) {
         let HungCall { call, workload } = hung;
         alike
             .entry((&call.path, &call.verb, call.uid, workload.describe()))
             .or_default()
             .push(hung);
     }
-    let consumers = snapshot.checked.iter().map(|it| &it.consumer);
-    let labels =
-        Vec::from_iter(consumers.filter(|it| it.hold(mount).is_some()).map(|it| &it.label));
+    let consumers = snapshot.checked.iter().map(|checked| &checked.consumer);
+    let labels = Vec::from_iter(
+        consumers.filter(|consumer| consumer.hold(mount).is_some()).map(|consumer| &consumer.label),
+    );
     let finding = |calls: Vec<&HungCall>| {
         let (oldest, others) = calls.split_first()?;
-        let consumer = labels.iter().find(|it| it.may_be(oldest.call.uid, &oldest.workload));
+        let consumer = labels.iter().find(|label| label.may_be(oldest.call.uid, &oldest.workload));
         let finding = hung(snapshot, oldest, others.len(), consumer.copied());
         Some(finding.at(mount.source.join(oldest.call.path.as_path())))
     };
@@ -39,7 +40,7 @@ fn hung(
     consumer: Option<&ConsumerId>,
 ) -> Finding {
     let verb = call.verb.as_deref().unwrap_or_default();
-    let place = workload.describe().map(|it| format!(" in {it}")).unwrap_or_default();
+    let place = workload.describe().map(|place| format!(" in {place}")).unwrap_or_default();
     let mut detail =
         format!("Its `{verb}`, called by uid {}{place}, has run for {} s.", call.uid, call.seconds);
     if others > 0 {

@@ -12,7 +12,7 @@ pub fn check(kernel: &KernelFacts, is_needed: bool, list: &mut Checklist) {
     let finding = (!kernel.has_fuse).then(|| no_fuse().warning_if(!is_needed));
     list.check(finding, "/dev/fuse is there".into());
     if let Some(version @ (major, minor)) = kernel.release {
-        let finding = old_kernel(version).map(|it| it.warning_if(!is_needed));
+        let finding = old_kernel(version).map(|finding| finding.warning_if(!is_needed));
         list.check(finding, format!("Linux {major}.{minor} has every feature that execfs uses"));
     }
     list.findings.extend(kernel.is_selinux_enforcing.then(selinux));

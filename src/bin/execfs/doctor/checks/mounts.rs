@@ -32,9 +32,10 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
         ));
     }
     let idmapped = snapshot.idmapped.get(&mount.mountpoint).into_iter().flatten();
-    list.findings.extend(idmapped.map(|it| idmapped_volume(it).at(&mount.mountpoint)));
+    list.findings.extend(idmapped.map(|volume| idmapped_volume(volume).at(&mount.mountpoint)));
     if let Some(status) = mount.status() {
-        list.findings.extend(facts.blindness.map(|it| blind_log(it).at(&status.config.log)));
+        list.findings
+            .extend(facts.blindness.map(|blindness| blind_log(blindness).at(&status.config.log)));
         let file = mount.config_file();
         list.findings.extend(status.config_error.as_ref().zip(file).map(|(error, file)| {
             let error = error.lines().next().unwrap_or_default();
@@ -68,7 +69,7 @@ pub fn check(snapshot: &Snapshot, mount: &MountStatus, list: &mut Checklist) {
         Some(unit) => {
             let passed = format!("{unit} is enabled, and starts before the consumers");
             list.check(
-                unit_order(snapshot, unit, facts).map(|it| it.at(&mount.mountpoint)),
+                unit_order(snapshot, unit, facts).map(|finding| finding.at(&mount.mountpoint)),
                 passed,
             );
         }
@@ -114,15 +115,15 @@ pub fn dead_bind(snapshot: &Snapshot, DeadBind { mount, users }: &DeadBind) -> F
     let detail = "This bind of an execfs mount has ended with that mount. If it is a subPath, its \
                   container gets errors, and may not start again.";
     // Or the container would bind the bare directory.
-    let is_to_start = |it: &&MountStatus| {
-        it.source == mount.source && it.health != Health::Serving && it.unit.is_some()
+    let is_to_start = |other: &&MountStatus| {
+        other.source == mount.source && other.health != Health::Serving && other.unit.is_some()
     };
     let remedy = Remedy::new("Unmount it, and restart whatever uses it.")
         .with_commands(
             snapshot.host.mounts.iter().filter(is_to_start).flat_map(MountStatus::restart_commands),
         )
         .with_commands(users.is_empty().then(|| unbind_command(mount)))
-        .with_commands(users.iter().map(|it| it.restart.clone()));
+        .with_commands(users.iter().map(|user| user.restart.clone()));
     Finding::fault(Cause::DeadMount, detail, remedy).at(&mount.point)
 }
 
@@ -205,8 +206,14 @@ fn no_unit(mount: &MountStatus, facts: &MountFacts) -> Finding {
 fn unit_order(snapshot: &Snapshot, unit: &str, facts: &MountFacts) -> Option<Finding> {
     let before = facts.starts_before.as_ref()?.as_ref().ok()?;
     let mut services: BTreeSet<_> =
-        snapshot.running.iter().filter_map(|it| it.service.clone()).collect();
-    services.extend(snapshot.platform.iter().flat_map(|it| it.services).map(|&it| it.to_owned()));
+        snapshot.running.iter().filter_map(|consumer| consumer.service.clone()).collect();
+    services.extend(
+        snapshot
+            .platform
+            .iter()
+            .flat_map(|platform| platform.services)
+            .map(|&name| name.to_owned()),
+    );
     services.retain(|service| !before.contains(service));
     let services = RawName::new(services.into_iter().reduce(|all, next| all + " " + &next)?);
 

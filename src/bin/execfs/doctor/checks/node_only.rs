@@ -11,12 +11,14 @@ pub fn reconsider(snapshot: &Snapshot, facts: &ConsumerFacts, mut finding: Findi
         return finding;
     }
     let on_host = |plugin: &RawName| RawName::new(facts.consumer.on_host(plugin.as_path()));
-    let mut plugins = facts.scan.plugins().iter().map(|it| &it.path);
-    let Some(plugin) = plugins.find(|it| finding.path == Some(on_host(it))) else { return finding };
-    let kubelets = snapshot.checked.iter().filter(|it| {
-        it.consumer.role == ConsumerRole::Kubelet
-            && it.consumer.source == facts.consumer.source
-            && it.scan.runnable().any(|it| it == plugin)
+    let mut plugins = facts.scan.plugins().iter().map(|plugin| &plugin.path);
+    let Some(plugin) = plugins.find(|path| finding.path == Some(on_host(path))) else {
+        return finding;
+    };
+    let kubelets = snapshot.checked.iter().filter(|other| {
+        other.consumer.role == ConsumerRole::Kubelet
+            && other.consumer.source == facts.consumer.source
+            && other.scan.runnable().any(|path| path == plugin)
     });
     match kubelets.map(|kubelet| needs_manager(snapshot, kubelet, plugin)).max() {
         None | Some(Some(true)) => finding,
@@ -67,6 +69,6 @@ fn needs_manager(snapshot: &Snapshot, kubelet: &ConsumerFacts, plugin: &RawName)
     let fails_to_load = calls
         .failing
         .iter()
-        .any(|it| it.verb.as_deref() == plugin::facts(snapshot.kind).retried_verb);
+        .any(|call| call.verb.as_deref() == plugin::facts(snapshot.kind).retried_verb);
     if fails_to_load || calls.storm.is_some() { Some(true) } else { calls.needs_manager }
 }

@@ -97,7 +97,7 @@ pub fn attach(consumer: &Consumer, mount: &MountStatus) -> Remedy {
 }
 
 fn install(snapshot: &Snapshot, consumer: &Consumer, directory: &Path) -> Remedy {
-    let others = snapshot.host.mounts.iter().filter(|it| !it.is_uninstalled()).count();
+    let others = snapshot.host.mounts.iter().filter(|mount| !mount.is_uninstalled()).count();
     let idmapped = snapshot.idmapped.get(directory).and_then(|holders| holders.first());
     let mut options = word(directory);
     if idmapped.is_some() {
@@ -153,7 +153,7 @@ fn add_grant(
     let in_force = mount.status().map_or(&[][..], |status| &status.config.grants);
     let mut names = (1..).map(|number| format!("uid-{uid}-{number}"));
     let mut grant = Grant::execute(
-        names.find(|name| in_force.iter().all(|it| it.name != *name)).unwrap_or_default(),
+        names.find(|name| in_force.iter().all(|grant| grant.name != *name)).unwrap_or_default(),
         vec![uid],
         exact.unwrap_or_else(|| snapshot.kind.protocol().default_paths()),
     );

@@ -8,8 +8,12 @@ use crate::model::Cause;
 
 pub fn check(snapshot: &Snapshot, mount: &MountStatus) -> Option<Finding> {
     let stale = snapshot.serving.get(&mount.mountpoint)?.stale_source.as_ref()?.as_ref().ok()?;
-    let holders = snapshot.running.iter().filter(|it| it.hold(mount) == Some(BindState::Attached));
-    let mut restarts: Vec<_> = holders.flat_map(|it| it.restart_command.clone()).collect();
+    let holders = snapshot
+        .running
+        .iter()
+        .filter(|consumer| consumer.hold(mount) == Some(BindState::Attached));
+    let mut restarts: Vec<_> =
+        holders.flat_map(|consumer| consumer.restart_command.clone()).collect();
     restarts.dedup();
     let remedy = Remedy::new("Make a new mount, and restart what holds the old one.")
         .with_commands(stale.commands(mount))

@@ -91,7 +91,7 @@ fn codes(snapshot: &Snapshot) -> Vec<String> {
     super::run(std::slice::from_ref(snapshot))
         .findings
         .iter()
-        .map(|it| format!("{}{}", it.cause, mark(it.severity)))
+        .map(|finding| format!("{}{}", finding.cause, mark(finding.severity)))
         .collect()
 }
 

@@ -48,12 +48,13 @@ pub fn facts(mount: &MountStatus, host: &HostMounts) -> Result<MountFacts> {
 }
 
 fn hung_calls(mount: &MountStatus) -> Vec<HungCall> {
-    let calls = mount.status().into_iter().flat_map(|it| &it.running).filter(|it| it.is_hung());
+    let calls =
+        mount.status().into_iter().flat_map(|status| &status.running).filter(|call| call.is_hung());
     let workload = |pid| Some(Process::open(pid).ok()?.workload());
     calls
-        .map(|it| HungCall {
-            call: it.clone(),
-            workload: it.pid.and_then(workload).unwrap_or_default(),
+        .map(|call| HungCall {
+            call: call.clone(),
+            workload: call.pid.and_then(workload).unwrap_or_default(),
         })
         .collect()
 }
@@ -66,7 +67,7 @@ fn granted_files(mount: &MountStatus, client: &DaemonClient) -> Vec<GrantedFile>
         child::report_progress();
         let Ok(fd) = file::open_path_beneath(client.source(), &path) else { continue };
         let Ok(disk) = file::inode_perms(&fd) else { continue };
-        if policy.covering(&path, &disk).any(|(it, _)| it.access == Access::Execute) {
+        if policy.covering(&path, &disk).any(|(grant, _)| grant.access == Access::Execute) {
             files.push(describe(&mount.source.join(&path), &disk));
             if let Ok(entries) = fs::read_dir(file::magic_link(&fd)) {
                 pending.extend(entries.flatten().map(|entry| path.join(entry.file_name())));
@@ -101,17 +102,17 @@ fn describe(path: &Path, disk: &InodePerms) -> GrantedFile {
 /// The host's further binds of execfs mounts that have ended.
 pub fn dead_binds(host: &HostMounts) -> Result<Vec<DeadBind>> {
     let mut dead = Vec::new();
-    for bind in host.table.mounts.iter().filter(|it| is_bind(it)) {
-        let status = host.mounts.iter().find(|it| it.device == Some(bind.device));
+    for bind in host.table.mounts.iter().filter(|mount| is_bind(mount)) {
+        let status = host.mounts.iter().find(|mount| mount.device == Some(bind.device));
         // A stalled mount is slow to say so again.
-        if status.is_some_and(|it| it.health == Health::Stalled)
+        if status.is_some_and(|status| status.health == Health::Stalled)
             || health::check(&bind.point, bind.device).ok() != Some(Health::Dead)
         {
             continue;
         }
         let target = MountTarget { source: &bind.source, mountpoint: &bind.source, live: None };
         let mut users = mount_users::find(target)?;
-        users.retain(|it| it.has_subpath(bind) && !it.mounts_parent);
+        users.retain(|user| user.has_subpath(bind) && !user.mounts_parent);
         dead.push(DeadBind { mount: bind.clone(), users });
     }
     Ok(dead)

@@ -93,7 +93,7 @@ impl ProcessRoot {
         sets.effective &= CapabilitySet::from_bits_retain(capabilities.0);
         // Without CAP_SETGID we keep our groups, so we read only for our own user.
         if sets.permitted.contains(CapabilitySet::SETGID) {
-            unistd::setgroups(&groups.iter().map(|it| it.0.into()).collect::<Vec<_>>())?;
+            unistd::setgroups(&groups.iter().map(|gid| gid.0.into()).collect::<Vec<_>>())?;
             unistd::setresgid(gid.0.into(), gid.0.into(), gid.0.into())?;
         } else if unistd::geteuid().as_raw() != uid.0 {
             return Err(io::ErrorKind::PermissionDenied.into());

@@ -55,11 +55,12 @@ pub fn find(
         Ok(None) => return Watch::None,
         Err(_) => return Watch::Unknown,
     };
-    let watches =
-        |inode: Option<WatchedInode>| instances.iter().flatten().any(|&it| Some(it) == inode);
+    let watches = |inode: Option<WatchedInode>| {
+        instances.iter().flatten().any(|&watched| Some(watched) == inode)
+    };
     let mounts = process.mounts().unwrap_or_default();
     let is_reachable =
-        |it: &WatchedInode| mounts.iter().any(|on| on.device.internal_number() == it.device);
+        |inode: &WatchedInode| mounts.iter().any(|on| on.device.internal_number() == inode.device);
     let has_lost_instance = instances.iter().any(|watches| !watches.iter().any(is_reachable));
     if watches(Some(found.own)) {
         Watch::Directory
@@ -105,7 +106,8 @@ fn directories(consumer: &Consumer, root: &ProcessRoot, host: &MountTable) -> Op
         Some(on(host.mount_beneath(path)?, file::stat_cached(daemon.source(), below).ok()?.inode))
     };
     let covered = || {
-        let point = registry::all().into_iter().find(|it| it.device == mount.device)?.mountpoint;
+        let point =
+            registry::all().into_iter().find(|record| record.device == mount.device)?.mountpoint;
         Some(on(host.mount_beneath(&point)?, covered_inode(&point)?))
     };
     Some(Directories { own: on(mount, own.inode), source: source(), covered: covered() })
