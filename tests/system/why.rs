@@ -88,7 +88,7 @@ fn a_32_bit_program() {
 
 /// A user namespace has handlers of its own, so the host's are left alone.
 fn a_binfmt_misc_handler_runs_a_foreign_program() {
-    for name in ["held", "lost", "by.extension"] {
+    for name in ["held", "lost", "by.extension", "passed"] {
         put(scratch(name), 0o755, name);
     }
     let script = r#"
@@ -98,8 +98,10 @@ fn a_binfmt_misc_handler_runs_a_foreign_program() {
         echo ":held:M::held::$PWD/emulator:F" > $misc/register
         echo ":lost:M::lost::$PWD/emulator:" > $misc/register
         echo ":by:E::extension::/bin/true:" > $misc/register
+        echo '#!/bin/sh' >wrapper; chmod +x wrapper
+        echo ":passed:M::passed::$PWD/wrapper:O" > $misc/register
         rm emulator
-        for file in held lost by.extension; do
+        for file in held lost by.extension passed; do
             ./$file 2>/dev/null && echo runs || echo fails
             "$0" why --user 0 --json ./$file | grep -o '"cause":"[^"]*"'
         done"#;
@@ -108,7 +110,10 @@ fn a_binfmt_misc_handler_runs_a_foreign_program() {
     let said = finish(&mut command).exits(0).stdout.replace(['"', '\n'], " ");
     let said: Vec<_> =
         said.split_whitespace().filter(|word| !matches!(*word, "cause" | ":")).collect();
-    assert_eq!(said, ["runs", "ok", "fails", "missing-interpreter", "runs", "ok"]);
+    assert_eq!(
+        said,
+        ["runs", "ok", "fails", "missing-interpreter", "runs", "ok", "fails", "bad-interpreter"]
+    );
 }
 
 fn groups_count() {

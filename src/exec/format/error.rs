@@ -14,6 +14,8 @@ pub enum FormatError {
     FailedDownload(&'static str),
     NoInterpreter,
     LongShebang,
+    /// It needs an interpreter, and is itself that of a binfmt_misc handler with the flag `O`.
+    InterpretedHandler,
     WrongArchitecture(Architecture),
     NotAProgram,
     BadHeaders,
@@ -42,6 +44,7 @@ impl FormatError {
             | Self::NotALibrary
             | Self::NoInterpreter
             | Self::LongShebang
+            | Self::InterpretedHandler
             | Self::NotAProgram
             | Self::BadHeaders => (Cause::BadFormat, Some(ErrnoName::Enoexec)),
             Self::WrongArchitecture(_) => (Cause::WrongArchitecture, Some(ErrnoName::Enoexec)),

@@ -72,9 +72,14 @@ pub fn exec_binprm<'a>(
     let mut role = FileRole::Program;
     // What goes wrong after the start counts only if execve itself succeeds.
     let mut later: Result<()> = Ok(());
+    let mut has_passed_file = false;
     for _ in 0..=MAX_INTERPRETERS {
         let fault = |problem| file.subject.clone().with_error(problem).with_role(&role);
-        match binfmt(&file.file, &name).map_err(fault)? {
+        let binfmt = binfmt(&file.file, &name).map_err(fault)?;
+        if has_passed_file && !matches!(binfmt, Binfmt::Kernel(_)) {
+            return Err(fault(ExecError::Format(FormatError::InterpretedHandler)));
+        }
+        match binfmt {
             Binfmt::Kernel(elf) => {
                 let loader = elf.loader.as_ref().map(|name| load(walker, name, elf.architecture));
                 let loader = loader.transpose()?;
@@ -91,6 +96,7 @@ pub fn exec_binprm<'a>(
                 return later.and(walker.read(&file).map_err(fault)).map(|()| None);
             }
             Binfmt::Interpreter { name: next, argument, reads_file, is_crlf } => {
+                has_passed_file = !reads_file;
                 if reads_file {
                     later = later.and(walker.read(&file).map_err(fault));
                 }

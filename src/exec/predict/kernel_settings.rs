@@ -23,9 +23,18 @@ pub fn runs_32_bit_programs() -> Option<bool> {
     let command_line = fs::read_to_string("/proc/cmdline").ok()?;
     let mut options = command_line.split_ascii_whitespace().rev();
     let setting = options.find_map(|option| option.strip_prefix("ia32_emulation="));
-    let is_off = setting.is_some_and(|value| value.starts_with(['0', 'n', 'f']) || value == "off");
+    let is_off = match setting.map(str::to_ascii_lowercase) {
+        Some(value) => value.starts_with(['0', 'n', 'f']) || value == "off",
+        None => is_built_with("CONFIG_IA32_EMULATION_DEFAULT_DISABLED=y"),
+    };
     // This setting exists only in a kernel that was built with the emulation.
     Some(!is_off && Path::new("/proc/sys/abi/vsyscall32").exists())
+}
+
+fn is_built_with(line: &str) -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let config = fs::read_to_string(format!("/boot/config-{}", release.trim_end()));
+    config.is_ok_and(|config| config.lines().any(|own| own == line))
 }
 
 /// TOMOYO, which Debian's kernels run even with no policy, walks a program's path a second time.

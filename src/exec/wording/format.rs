@@ -30,6 +30,11 @@ pub(super) fn format_error(name: &str, error: &FormatError) -> (String, String) 
             "names an interpreter that does not end within the first 256 bytes".into(),
             "Give the interpreter a shorter path",
         ),
+        FormatError::InterpretedHandler => (
+            "needs an interpreter itself, which a binfmt_misc handler with the flag O or C forbids"
+                .into(),
+            "Register a compiled program as the handler, or take that flag out",
+        ),
         FormatError::WrongArchitecture(built_for) => {
             (format!("is built for {built_for}, which this {host} host cannot run"), &*build)
         }
