@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use libc::{SIGKILL, SIGTERM};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{FileKind, Mode, Uid};
@@ -56,8 +57,8 @@ pub struct Protocol {
     pub probe_verb: Option<&'static str>,
     /// The verbs for which exit status 1 may only mean "Not supported".
     pub optional_verbs: &'static [&'static str],
-    /// How long a consumer lets a call run by default, before it kills the call with SIGKILL.
-    pub time_limits: &'static [Duration],
+    /// After how many seconds a consumer ends a call by default, and with which signal.
+    pub time_limits: &'static [(u64, i32)],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +104,7 @@ const FLEXVOLUME: Protocol = Protocol {
         "expandfs",
     ],
     // Only `waitforattach` has one.
-    time_limits: &[Duration::from_secs(600)],
+    time_limits: &[(600, SIGTERM), (610, SIGKILL)],
 };
 
 /// See the CNI specification, 1.1, and its `libcni`.
@@ -119,8 +120,8 @@ const CNI: Protocol = Protocol {
     probe_verb: Some("VERSION"),
     optional_verbs: &[],
     // containerd's for the DEL after a failed ADD, and then the kubelet's `runtimeRequestTimeout`
-    // for stopping a sandbox, which it doubles for starting one.
-    time_limits: &[Duration::from_secs(60), Duration::from_secs(120), Duration::from_secs(240)],
+    // for stopping a sandbox, which it doubles for starting one. CRI-O adds five minutes to that.
+    time_limits: &[(60, SIGKILL), (120, SIGKILL), (240, SIGKILL), (540, SIGKILL)],
 };
 
 /// See `pkg/credentialprovider/plugin` in Kubernetes.
@@ -135,7 +136,7 @@ const CREDENTIAL_PROVIDER: Protocol = Protocol {
     verbs: &[],
     probe_verb: None,
     optional_verbs: &[],
-    time_limits: &[Duration::from_secs(60)],
+    time_limits: &[(60, SIGKILL)],
 };
 
 impl Kind {
@@ -209,11 +210,14 @@ impl Protocol {
         Duration::from_secs(if self.probe_verb == Some(verb) { 10 } else { 120 })
     }
 
-    /// The consumer's time limit that explains a SIGKILL after a call has run for `duration`. The
+    /// The consumer's time limit that explains `signal` after a call has run for `duration`. The
     /// consumer's clock starts before the exec, and a busy consumer kills late.
-    pub fn time_limit_reached(&self, duration: Duration) -> Option<Duration> {
+    pub fn time_limit_reached(&self, signal: i32, duration: Duration) -> Option<Duration> {
         const TOLERANCE: Duration = Duration::from_secs(3);
-        self.time_limits.iter().copied().find(|limit| limit.abs_diff(duration) <= TOLERANCE)
+        let limits = self.time_limits.iter().filter(|&&(_, sent)| sent == signal);
+        limits
+            .map(|&(seconds, _)| Duration::from_secs(seconds))
+            .find(|limit| limit.abs_diff(duration) <= TOLERANCE)
     }
 }
 

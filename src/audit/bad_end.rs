@@ -60,10 +60,13 @@ pub struct BadEnd<'a> {
 impl BadEnd<'_> {
     /// This waits for a child that reads files in the caller's root, so it can block for ever.
     pub fn explain(&self) -> Option<Explanation> {
+        let time_limit = time_limit(self.protocol, self.status, self.duration);
         // A shell exits with 128 plus the signal that ended its command.
         if self.status.signal().or(self.status.code().map(|code| code - 128)) == Some(libc::SIGKILL)
         {
-            return self.oom_kill().or(time_limit(self.protocol, self.status, self.duration));
+            return self.oom_kill().or(time_limit);
+        } else if time_limit.is_some() {
+            return time_limit;
         }
         let CallContext { root, credentials, workload, .. } =
             self.context.filter(|_| self.may_have_failed_at_startup())?;
@@ -116,14 +119,13 @@ fn ask_child(question: &Question) -> io::Result<Option<Explanation>> {
     Ok(serde_json::from_slice(&child.wait_with_output()?.stdout)?)
 }
 
-/// Explains a SIGKILL that came when one of the consumer's time limits was up.
+/// Explains a signal that came when one of the consumer's time limits was up.
 pub fn time_limit(
     protocol: &Protocol,
     status: ExitStatus,
     duration: Duration,
 ) -> Option<Explanation> {
-    let is_killed = status.signal() == Some(libc::SIGKILL);
-    protocol.time_limit_reached(duration).filter(|_| is_killed).map(|limit| Explanation {
+    protocol.time_limit_reached(status.signal()?, duration).map(|limit| Explanation {
         cause: Cause::TimeLimit,
         detail: format!(
             "It was killed after {} s, which is when its consumer gives up on a call.",

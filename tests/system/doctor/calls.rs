@@ -13,7 +13,8 @@ use crate::support::*;
 
 suite! {
     [Root, Linux(6, 15)]
-    failing_calls_last_until_a_cure,
+    failing_calls_last_until_a_cure, a_verb_that_is_not_supported_is_no_fault,
+
     a_cure_that_the_scan_sees_needs_no_call,
     only_the_consumers_own_calls_count,
     a_hung_call_is_a_fault_until_it_ends,
@@ -38,6 +39,17 @@ fn call(mount: &Mount, uid: u32, verbs: &[&str]) {
         as_user(uid, || finish(Command::new(scratch(PLUGIN)).arg(verb)));
     }
     mount.wait_for(before + verbs.len(), "exit");
+}
+
+fn a_verb_that_is_not_supported_is_no_fault() {
+    install("[ $1 = init ] || exit 1");
+    let mount = Mount::in_place(&[]);
+    let _kubelet = StandIn::kubelet("source");
+    call(&mount, 0, &["init", "mount"]);
+    mentions(&finds(&[], ["failing-calls?"])[0], "detail", "Not supported");
+    // Kubernetes repeats only a call that has failed.
+    call(&mount, 0, &["mount"]);
+    finds(&[], ["failing-calls"]);
 }
 
 fn failing_calls_last_until_a_cure() {

@@ -41,6 +41,7 @@ pub struct FailingCall {
     pub verb: Option<String>,
     /// `None` if only the exit status or the signal is known.
     pub cause: Option<Cause>,
+    pub status: Option<i32>,
     pub count: u64,
     pub last: Timestamp,
     pub detail: String,

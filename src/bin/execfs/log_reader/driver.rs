@@ -84,6 +84,9 @@ pub struct FailureSummary {
     pub began_after: Option<LastChange>,
     #[serde(skip)]
     pub is_exit: bool,
+    /// Of a failed exit.
+    #[serde(skip)]
+    pub status: Option<i32>,
     #[serde(skip)]
     pub grantable: Option<bool>,
     /// Of a `refused-read` that a `read` grant would cure.
@@ -169,6 +172,7 @@ impl DriverSummary {
             verb: verb.map(String::from),
             duration_ms: duration_ms(record),
             is_exit,
+            status: if let Failure::ExitStatus(status) = failure { Some(status) } else { None },
             state: if failure.is_certain() { DriverState::Failing } else { DriverState::Unknown },
             repeats,
             resolved: None,

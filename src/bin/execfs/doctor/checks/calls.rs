@@ -1,6 +1,6 @@
 //! Whether the calls that a consumer has really made went well.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::doctor::calls::{FailingCall, LoggedCalls, RetryStorm};
 use crate::doctor::finding::{Checklist, Finding, Remedy, Subject};
@@ -50,9 +50,22 @@ fn failing_calls(kind: Kind, facts: &ConsumerFacts, call: &FailingCall) -> Findi
         }
         None => {
             let remedy = see_the_reply(kind, facts, call.verb.as_deref());
-            Finding::fault(Cause::FailingCalls, detail, remedy)
+            let may_have_declined = kind == Kind::FlexVolume && may_have_declined(call);
+            let doubt = " The log shows no recent retry, so the driver may only have said \"Not supported\".";
+            let detail = detail + if may_have_declined { doubt } else { "" };
+            Finding::fault(Cause::FailingCalls, detail, remedy).warning_if(may_have_declined)
         }
     }
+}
+
+/// A FlexVolume driver may leave any verb but `init` to Kubernetes, and then exits with 1. Such a
+/// call is made once, while one that has failed is repeated at least every 2 minutes and 2 seconds.
+fn may_have_declined(call: &FailingCall) -> bool {
+    const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(5);
+    let is_repeated = call.count > 1 && Timestamp::now().duration_since(call.last) < LONGEST_PAUSE;
+    call.status == Some(1)
+        && call.verb.as_deref().is_some_and(|verb| verb != "init")
+        && !is_repeated
 }
 
 fn retry_storm(

@@ -224,6 +224,7 @@ fn failing_call(failure: FailureSummary) -> Option<FailingCall> {
     Some(FailingCall {
         verb: failure.verb,
         cause,
+        status: failure.status,
         count: failure.repeats.count,
         last: failure.repeats.last,
         detail: failure.detail.unwrap_or_default(),

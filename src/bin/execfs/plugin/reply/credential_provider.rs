@@ -81,15 +81,18 @@ fn check(output: &str, api_version: Option<&str>) -> Result<(), String> {
 
 /// The kubelet decodes strictly: a key may not be unknown, repeated, or in another letter case.
 fn check_keys(object: Json, known: &[&str], place: &str) -> Result<(), String> {
+    const STRICT: &str = ", which only a kubelet before 1.32 accepts";
     let mut seen = Vec::new();
     for key in object.entries().map(|(key, _)| key.string().unwrap_or_default()) {
         match known.iter().find(|name| name.eq_ignore_ascii_case(&key)) {
-            None => return Err(format!("has a key{place} other than {}", known.join(", "))),
+            None => {
+                return Err(format!("has a key{place} other than {}{STRICT}", known.join(", ")));
+            }
             Some(name) if *name != key => {
                 return Err(format!("has \"{key}\" for \"{name}\"{place}"));
             }
             Some(name) if seen.contains(name) => {
-                return Err(format!("has \"{name}\" twice{place}"));
+                return Err(format!("has \"{name}\" twice{place}{STRICT}"));
             }
             Some(name) => seen.push(name),
         }

@@ -74,8 +74,8 @@ pub fn judge(kind: Kind, reply: &Reply) -> Option<Defect> {
 
 /// For a call that its consumer killed at a deadline, after it had run for `duration`.
 pub fn killed_at_time_limit(kind: Kind, reply: &Reply, duration: Duration) -> Option<Defect> {
-    matches!(reply.status, RunStatus::Killed(libc::SIGKILL)).then_some(())?;
-    let seconds = kind.protocol().time_limit_reached(duration)?.as_secs();
+    let &RunStatus::Killed(signal) = reply.status else { return None };
+    let seconds = kind.protocol().time_limit_reached(signal, duration)?.as_secs();
     let what = format!("was killed after {seconds} s, which is its consumer's time limit");
     let advice = "Find out what it waits for, such as a server that does not answer, and have it \
                   give up sooner with an error.";
@@ -216,6 +216,8 @@ mod tests {
         };
         assert_eq!(cause(Kind::CredentialProvider, libc::SIGKILL, 59.99), Some(Cause::TimeLimit));
         assert_eq!(cause(Kind::Cni, libc::SIGKILL, 239.5), Some(Cause::TimeLimit));
+        assert_eq!(cause(Kind::FlexVolume, libc::SIGTERM, 600.0), Some(Cause::TimeLimit));
+        assert_eq!(cause(Kind::FlexVolume, libc::SIGKILL, 600.0), None);
         assert_eq!(cause(Kind::CredentialProvider, libc::SIGKILL, 20.0), None);
         assert_eq!(cause(Kind::CredentialProvider, libc::SIGSEGV, 60.0), None);
     }

@@ -26,14 +26,11 @@ pub fn settings(flags: &GoFlags, files: &dyn ConfigFiles, answer: &CriAnswer) ->
     let option = |flag, section, key| flags.last(&[flag]).or_else(|| string(last(section, key)));
 
     let in_flags = flags.all(&["cni-plugin-dir"]).into_iter().flat_map(|list| list.split(','));
-    let given = [
-        // This old key overrides the others.
-        strings(last("network", "plugin_dir")),
-        in_flags.collect(),
-        strings(last("network", "plugin_dirs")),
-    ];
+    let given = [in_flags.collect(), strings(last("network", "plugin_dirs"))];
     let directories = given.into_iter().find(|list| !list.is_empty());
-    let directories = directories.unwrap_or(vec![DEFAULT_CNI_PLUGINS]);
+    let mut directories = directories.unwrap_or(vec![DEFAULT_CNI_PLUGINS]);
+    // This old key adds to the others.
+    directories.extend(strings(last("network", "plugin_dir")));
     let directories = Vec::from_iter(directories.into_iter().map(PathBuf::from));
 
     let dir = option("cni-config-dir", "network", "network_dir");
@@ -121,7 +118,7 @@ fn pick_network(
     Ok(configuration)
 }
 
-/// Of the handlers that give a path. CRI-O finds the others when it starts, or exits.
+/// Of the handlers that give a path. CRI-O finds the others when it starts, or drops them.
 fn oci_runtimes(tables: &[Value]) -> Vec<HandlerProgram> {
     let sections = tables.iter().filter_map(|table| at(table, &["crio", "runtime", "runtimes"]));
     let handlers: std::collections::BTreeMap<_, _> =
@@ -138,4 +135,17 @@ fn oci_runtimes(tables: &[Value]) -> Vec<HandlerProgram> {
         })
     };
     handlers.into_iter().filter_map(program).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_old_key_adds_a_plugin_directory() {
+        let files: &[_] = &[("/etc/crio/crio.conf", "[crio.network]\nplugin_dir = '/old'")];
+        let settings = settings(&GoFlags(Vec::new()), &files, &CriAnswer::default()).unwrap();
+        let directories = settings.directories.iter().map(|setting| word(&setting.directory));
+        assert!(directories.eq([DEFAULT_CNI_PLUGINS, "/old"]));
+    }
 }

@@ -57,6 +57,7 @@ impl CriConfig {
         };
         let directories = cni.iter().rev().flat_map(given).find(|list| !list.is_empty());
 
+        let count = network_count(last(&cni, "max_conf_num"), 1);
         let mut handlers = BTreeMap::<_, Vec<_>>::new();
         let runtimes = tables_at(&["containerd", "runtimes"]).into_iter();
         for (name, table) in runtimes.filter_map(Value::as_object).flatten() {
@@ -67,12 +68,12 @@ impl CriConfig {
             plugin_directories: directories.unwrap_or(vec![DEFAULT_CNI_PLUGINS.into()]),
             networks: Networks {
                 dir: string(last(&cni, "conf_dir")).unwrap_or(DEFAULT_NETWORKS).into(),
-                count: network_count(last(&cni, "max_conf_num"), 1),
+                count,
             },
             has_internal_loopback: last(&cni, "use_internal_loopback") == Some(&Value::Bool(true)),
             handlers: handlers
                 .into_iter()
-                .map(|(name, tables)| (name, Handler::new(&tables)))
+                .map(|(name, tables)| (name, Handler::new(&tables, count)))
                 .collect(),
         }
     }
@@ -117,10 +118,12 @@ impl Networks {
 }
 
 impl Handler {
-    fn new(tables: &[&Value]) -> Self {
+    fn new(tables: &[&Value], usual_count: usize) -> Self {
         let runtime_type = string(last(tables, "runtime_type")).unwrap_or("io.containerd.runc.v2");
         let binary = tables.iter().rev().find_map(|table| at(table, &["options", "BinaryName"]));
-        let count = network_count(last(tables, "cni_max_conf_num"), usize::MAX);
+        // Here 0 means that it is not set.
+        let own_count = last(tables, "cni_max_conf_num").filter(|&count| count != 0);
+        let count = network_count(own_count, usual_count);
         Self {
             shim: string(last(tables, "runtime_path")).unwrap_or(runtime_type).to_owned(),
             has_runtime_path: string(last(tables, "runtime_path")).is_some(),
@@ -220,6 +223,20 @@ fn matches(import: &Path, files: &dyn ConfigFiles) -> Read<Vec<PathBuf>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_handler_uses_as_many_networks_as_the_runtime_unless_it_says_otherwise() {
+        let count = |usual: i64, own: i64| {
+            let handler = serde_json::json!({"cniConfDir": "/net", "cniMaxConfNum": own});
+            let section = serde_json::json!({
+                "cni": {"maxConfNum": usual},
+                "containerd": {"runtimes": {"other": handler}},
+            });
+            CriConfig::new(&[&section]).handlers["other"].networks.as_ref().unwrap().count
+        };
+        assert_eq!([count(1, 0), count(2, 0), count(1, 3)], [1, 2, 3]);
+        assert_eq!([count(0, 0), count(1, -1)], [usize::MAX; 2]);
+    }
 
     #[test]
     fn each_major_version_merges_imports_in_its_own_way() {

@@ -19,7 +19,7 @@ use crate::model::{FileKind, word};
 use crate::plugin::go_json::Json;
 use crate::plugin::kinds::DEFAULT_CNI_PLUGINS;
 use crate::plugin::quote;
-use config::{CriConfig, Networks, Tables};
+use config::{CriConfig, Handler, Networks, Tables};
 
 pub const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
 /// Debian builds containerd with this default, in place of the usual one or beside it.
@@ -32,6 +32,10 @@ const OTHER_SOCKETS: [&str; 4] = [
     "/run/k0s/containerd.sock",
     "/run/k3s/containerd/containerd.sock",
 ];
+/// k3s and RKE2 declare a handler of this type on Linux too.
+const WINDOWS_SHIM: &str = "io.containerd.runhcs.";
+/// MicroK8s always declares these handlers. Their programs come only with an add-on.
+const MICROK8S_ADD_ONS: [&str; 2] = ["kata", "nvidia-container-runtime"];
 /// containerd loads a network's file as soon as it changes, but not in no time.
 const RELOAD_TIME: SignedDuration = SignedDuration::from_secs(5);
 
@@ -294,7 +298,8 @@ fn handler_programs(
         }
     };
     let mut programs = Vec::new();
-    for (handler, settings) in &config.handlers {
+    let is_for_linux = |(_, handler): &(_, &Handler)| !handler.shim.starts_with(WINDOWS_SHIM);
+    for (handler, settings) in config.handlers.iter().filter(is_for_linux) {
         let mut add = |role, name: PathBuf, also| {
             programs.push(HandlerProgram {
                 handler: handler.clone(),
@@ -316,6 +321,12 @@ fn handler_programs(
             .iter()
             .for_each(|name| add(ProgramRole::OciRuntime, name.into(), None));
     }
+    if files.executable().is_some_and(|containerd| containerd.starts_with("/snap/microk8s")) {
+        programs.retain(|program| {
+            !MICROK8S_ADD_ONS.contains(&&*program.handler)
+                || matches!(program.location, Location::Found(_))
+        });
+    }
     programs
 }
 
@@ -323,6 +334,7 @@ fn handler_programs(
 fn shim_name(runtime: &str) -> PathBuf {
     let mut parts = runtime.rsplit('.');
     match (parts.next(), parts.next()) {
+        _ if runtime == "io.containerd.runtime.v1.linux" => "containerd-shim".into(),
         (Some(version), Some(name)) if !runtime.contains('/') => {
             format!("containerd-shim-{name}-{version}").into()
         }
@@ -338,4 +350,22 @@ fn looks_idle(files: &dyn ConfigFiles) -> bool {
     let has_run_no_pod = exists(&tasks) && !exists(&format!("{tasks}/k8s.io"));
     // A kubelet makes this directory whatever its --root-dir is.
     has_run_no_pod && (!exists("/var/lib/kubelet") || OTHER_SOCKETS.into_iter().any(exists))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handler_needs_the_shim_that_containerd_would_run() {
+        let config = CriConfig::new(&[&serde_json::json!({"containerd": {"runtimes": {
+            "old": {"runtime_type": "io.containerd.runtime.v1.linux"},
+            "runhcs-wcow-process": {"runtime_type": "io.containerd.runhcs.v1"},
+            "wasm": {"runtime_type": "io.containerd.wasm.v2"},
+        }}})]);
+        let files: &[(&str, &str)] = &[];
+        let programs = handler_programs(&config, false, "/opt".as_ref(), &files);
+        let names = Vec::from_iter(programs.iter().map(|program| word(&program.name)));
+        assert_eq!(names, ["containerd-shim", "containerd-shim-wasm-v2"]);
+    }
 }
