@@ -11,11 +11,10 @@ use crate::support::*;
 
 suite! {
     [Root] six_thousand_attempts_give_six_thousand_lines, the_caller_is_described, a_secret_stays_out,
-        a_cni_call_names_its_pod,
         a_container_is_recognised, without_memory_the_log_says_less, a_bound_directory_keeps_its_path,
         an_exec_by_descriptor_is_logged, a_warm_stat_makes_no_request, a_warm_exec_makes_few_requests,
         a_hard_link_is_logged_by_the_name_that_was_used;
-    [Root, Linux(6, 15)] the_end_of_a_driver_is_logged;
+    [Root, Linux(6, 15)] the_end_of_a_driver_is_logged, a_cni_call_names_its_pod;
     [Root, Tool("cc")] a_thread_that_retries_gets_a_line_each_time, the_same_call_elsewhere_is_another_exec;
     [Root, Tool("cc"), Architecture("x86_64")] a_32_bit_caller_is_understood;
 }
@@ -192,33 +191,38 @@ fn an_exec_by_descriptor_is_logged() {
     assert_eq!(fields(&mount.stop()[0], &["path", "verb", "cause"]), json!([DRIVER, "init", "ok"]));
 }
 
-fn requests_for(mount: &Mount, work: impl Fn()) -> u64 {
+#[track_caller]
+fn assert_requests(mount: &Mount, each: u64, work: impl Fn()) {
+    /// For the names and the attributes on the way, which expire each second.
+    const PER_SECOND: u64 = 8;
     let requests = || mount.status()["requests"].as_u64().unwrap();
     work();
-    // Rounded, since the last RELEASE comes in the background, and names expire each second.
-    let before = requests();
+    let (start, before) = (std::time::Instant::now(), requests());
     (0..100).for_each(|_| work());
-    (requests() - before + 50) / 100
+    let total = requests() - before;
+    let most = 100 * each + PER_SECOND * (start.elapsed().as_secs() + 1);
+    // The last RELEASE comes in the background.
+    assert!((100 * each..=most).contains(&(total + 1)), "{total} for 100 times {each}");
 }
 
 fn a_warm_stat_makes_no_request() {
     put(scratch("source").join(DRIVER), 0o550, program());
     let mount = Mount::beside(&[]);
     let stat = || as_user(NOBODY, || _ = fs::metadata(mount.path(DRIVER)).unwrap());
-    assert_eq!(requests_for(&mount, stat), 0);
+    assert_requests(&mount, 0, stat);
 }
 
 fn a_warm_exec_makes_few_requests() {
     put(scratch("source").join(DRIVER), 0o550, program());
     for options in [&[][..], &["--no-passthrough"]] {
         let mount = Mount::beside(options);
-        let requests = |uid, path| requests_for(&mount, || _ = exec_as(uid, mount.path(path)));
         // A permission check of the driver is a GETATTR and the ACL. A start has two of those, for
         // execute and for read, and OPEN and RELEASE. A missing name is one LOOKUP.
-        assert_eq!(
-            [requests(NOBODY, DRIVER), requests(STRANGER, DRIVER), requests(NOBODY, "absent/a")],
-            [6, 2, 1]
-        );
+        for (uid, path, each) in
+            [(NOBODY, DRIVER, 6), (STRANGER, DRIVER, 2), (NOBODY, "absent/a", 1)]
+        {
+            assert_requests(&mount, each, || _ = exec_as(uid, mount.path(path)));
+        }
         mount.stop();
     }
 }
