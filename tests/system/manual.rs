@@ -36,6 +36,8 @@ fn the_samples_are_real_output() {
         installed(&["log", "--json", "--user=65534"]).stdout.contains(r#""event":"exit""#)
     });
     check("execfs status", &[GRANT]);
+    // The probe has the controller manager's grant, which is for its pod alone.
+    finds(&["--probe"], []);
 
     // The controller manager's image has no shell.
     install_as_calico_does(SCRIPT.as_bytes());

@@ -99,7 +99,8 @@ fn namespaces(process: &Process) -> io::Result<Namespaces> {
     })
 }
 
-/// Those that decide which devices a process may open, where they differ from ours.
+/// Those that decide which devices a process may open, and which pod or unit a grant takes it to be
+/// in, where they differ from ours.
 fn cgroups(process: &Process) -> io::Result<Vec<File>> {
     let mounts = mountinfo::own()?;
     let ours = fs::read_to_string("/proc/self/cgroup")?;
@@ -108,11 +109,11 @@ fn cgroups(process: &Process) -> io::Result<Vec<File>> {
         let (controller, path) = line.split_once(':')?.1.split_once(':')?;
         let of_hierarchy = mounts.iter().filter(|mount| match controller {
             "" => mount.fs_type == "cgroup2",
-            _ => {
-                controller == "devices"
-                    && mount.fs_type == "cgroup"
-                    && mount.point.ends_with("devices")
+            "devices" | "name=systemd" | "pids" => {
+                mount.fs_type == "cgroup"
+                    && mount.point.ends_with(controller.trim_start_matches("name="))
             }
+            _ => false,
         });
         // The last is the one on top. In a cgroup namespace, some are rooted out of our reach.
         let dirs = of_hierarchy.map(|mount| rebase(Path::new(path), &mount.root, &mount.point));
