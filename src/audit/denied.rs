@@ -30,6 +30,7 @@ pub struct DeniedLines {
 struct Seen {
     /// The latest refusal. Its `count` is of those that no line has yet.
     latest: Denied,
+    time: Timestamp,
     thread: Option<Pid>,
 }
 
@@ -41,7 +42,7 @@ impl DeniedLines {
     /// With `may_be_seen_twice`, a repeat by the same `thread` may be the same call, and is not
     /// counted.
     pub fn add(self: &Arc<Self>, denied: Denied, thread: Option<Pid>, may_be_seen_twice: bool) {
-        let mut all = self.seen.lock();
+        let (mut all, time) = (self.seen.lock(), Timestamp::now());
         if all.is_empty() {
             let lines = Arc::clone(self);
             _ = threads::spawn("denied", move || {
@@ -61,12 +62,16 @@ impl DeniedLines {
         match seen.get_mut(position) {
             Some(seen) if may_be_seen_twice && seen.thread == thread && is_same(&seen.latest) => {}
             Some(seen) => {
-                *seen = Seen { latest: Denied { count: seen.latest.count + 1, ..denied }, thread };
+                *seen = Seen {
+                    latest: Denied { count: seen.latest.count + 1, ..denied },
+                    time,
+                    thread,
+                };
             }
-            None if is_full => seen.push(Seen { latest: denied, thread }),
+            None if is_full => seen.push(Seen { latest: denied, time, thread }),
             None => {
-                seen.push(Seen { latest: Denied { count: 0, ..denied.clone() }, thread });
-                self.write(denied);
+                seen.push(Seen { latest: Denied { count: 0, ..denied.clone() }, time, thread });
+                self.write(denied, time);
             }
         }
     }
@@ -74,18 +79,18 @@ impl DeniedLines {
     /// Writes what has only been counted, and begins a new period.
     pub fn flush(&self) {
         for seen in std::mem::take(&mut *self.seen.lock()).into_values() {
-            for (position, Seen { mut latest, .. }) in seen.into_iter().enumerate() {
+            for (position, Seen { mut latest, time, .. }) in seen.into_iter().enumerate() {
                 if position == MAX_LINES && latest.count > 1 {
                     latest.detail += " This line also counts refusals at other paths.";
                 }
                 if latest.count > 0 {
-                    self.write(latest);
+                    self.write(latest, time);
                 }
             }
         }
     }
 
-    fn write(&self, denied: Denied) {
-        self.log.record(Some(denied.caller.uid), Timestamp::now(), Event::Denied(denied));
+    fn write(&self, denied: Denied, time: Timestamp) {
+        self.log.record(Some(denied.caller.uid), time, Event::Denied(denied));
     }
 }

@@ -104,6 +104,16 @@ impl Mode {
         self.0 & 0o111 != 0
     }
 
+    /// What chmod(1) needs so that the file runs for those who may read it. Plain `+x` would also let
+    /// in users who have no access now.
+    pub fn chmod_to_execute(self) -> &'static str {
+        match [self.group(), self.other()].map(|perms| perms.contains(Perms::READ)) {
+            [true, true] => "chmod +x",
+            [true, false] => "chmod ug+x",
+            [false, _] => "chmod u+x",
+        }
+    }
+
     /// Whether anyone but the owner might be able to write.
     pub fn is_writable_by_others(self) -> bool {
         self.0 & 0o022 != 0

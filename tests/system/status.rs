@@ -53,7 +53,7 @@ fn shows_the_policy_and_the_counters() {
         .exits(0)
         .says(&format!("{}: serving", absolute("source")))
         .says("default: uid 65534 may execute */*")
-        .says("none yet, which is no fault");
+        .says("none since the daemon started");
 
     assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
     mount.wait_for(1, "exec");

@@ -33,10 +33,10 @@ pub fn by_kernel(
     };
     let remedy = match glob_for(path).filter(|_| is_grantable) {
         Some(glob) => format!(
-            "If it should, add a grant with users = [{caller}], paths = [{glob}] and access = \
+            "To allow that, add a grant with users = [{caller}], paths = [{glob}] and access = \
              \"read\", then run `execfs reload`."
         ),
-        None => format!("If it should, change the owner or the mode of {}.", name(obstacle)),
+        None => format!("To allow that, change the owner or the mode of {}.", name(obstacle)),
     };
     (format!("Uid {caller} may not {operation} {} {because}.", name(path)), remedy)
 }
@@ -52,12 +52,12 @@ pub fn by_daemon(
     let (why, remedy) = match errno {
         Errno::EROFS => (
             "the mount or its source is read-only",
-            "If it should, take `read_only` out of the policy file, or make the source writable.",
+            "To allow that, take `read_only` out of the policy file, or make the source writable.",
         ),
         Errno::EACCES | Errno::EPERM => (
             "its mode allows that, but it lies behind a closed directory, or SELinux or the source's \
              filesystem forbids it",
-            "If it should, check the directories above it with `ls -ldZ`, and `lsattr` in the source.",
+            "To allow that, check the directories above it with `ls -ldZ`, and `lsattr` in the source.",
         ),
         _ => return None,
     };

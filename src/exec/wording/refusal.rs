@@ -61,7 +61,7 @@ pub(super) fn wrong_workload(name: &str, other: &OtherWorkload) -> (String, Stri
         (None, _, Some(unit)) => (format!("unit {unit}"), add_to_grant("units", unit)),
         (None, Some(uid), None) => (
             format!("a pod whose name could not be found (uid {uid})"),
-            "Check that the runtime still lists the container, with `crictl ps`. If the runtime keeps \
+            "Check that the runtime still lists the container, with `crictl ps` or `ctr -n k8s.io containers list`. If the runtime keeps \
              its state in an unusual place, /var/log/pods must have exactly one directory for that uid"
                 .into(),
         ),
@@ -130,9 +130,7 @@ pub(super) fn security_denial(subject: &FailedPath, denial: &Denial) -> (String,
 }
 
 fn add_to_grant(key: &str, name: &RawName) -> String {
-    format!(
-        "If it should have access, add \"{name}\" to that grant's `{key}`, then run `execfs reload`"
-    )
+    format!("To allow that, add \"{name}\" to that grant's `{key}`, then run `execfs reload`")
 }
 
 /// A TOML string with the glob that matches `path` alone, unless it cannot be shown as it is.

@@ -13,8 +13,10 @@ use crate::support::*;
 
 suite! {
     [Root, Linux(6, 15)]
-    failing_calls_last_until_a_cure, a_verb_that_is_not_supported_is_no_fault,
-
+    failing_calls_last_until_a_cure,
+    a_verb_that_is_not_supported_is_no_fault,
+    a_refused_read_is_a_warning_after_a_reload,
+    a_later_init_cures_an_error_in_the_consumers_log,
     a_cure_that_the_scan_sees_needs_no_call,
     only_the_consumers_own_calls_count,
     a_hung_call_is_a_fault_until_it_ends,
@@ -50,6 +52,50 @@ fn a_verb_that_is_not_supported_is_no_fault() {
     // Kubernetes repeats only a call that has failed.
     call(&mount, 0, &["mount"]);
     finds(&[], ["failing-calls"]);
+}
+
+fn a_refused_read_is_a_warning_after_a_reload() {
+    install(r#"cat "${0%/*}/settings" >/dev/null || exit 2"#);
+    put("source/a~b/settings", 0o600, "");
+    let grant =
+        |access| format!("[[grant]]\nusers = [65534]\npaths = ['*/*']\naccess = '{access}'");
+    put("policy.toml", 0o644, grant("execute"));
+    let mount = Mount::in_place(&["--config", "policy.toml"]);
+    let _manager = StandIn::manager("source");
+    call(&mount, NOBODY, &["init"]);
+    finds(&[], ["refused-read"]);
+
+    put("policy.toml", 0o644, grant("read"));
+    execfs(&["reload"]).exits(0);
+    mount.wait_for(1, "reload");
+    finds(&[], ["refused-read?"]);
+    call(&mount, NOBODY, &["init"]);
+    finds(&[], []);
+}
+
+fn a_later_init_cures_an_error_in_the_consumers_log() {
+    install("[ -e cured ] || exit 2");
+    let mount = Mount::in_place(&[]);
+    let flag = format!("--volume-plugin-dir={}", absolute("source"));
+    let _kubelet = StandIn::launch(r#"exec "$@" 2>>kubelet.log"#, "kubelet", &[&flag]);
+    call(&mount, 0, &["init"]);
+    let error = r#"args: [init], error: exit status 2, output: """#;
+    let path = absolute(PLUGIN);
+    append_to_klog(
+        "kubelet.log",
+        &format!("FlexVolume: driver call failed: executable: {path}, {error}"),
+    );
+    mentions(&finds(&[], ["failing-calls"])[0], "detail", "logged: exit status 2");
+
+    put("./cured", 0o644, "");
+    call(&mount, 0, &["init"]);
+    finds(&[], []);
+}
+
+fn append_to_klog(file: &str, error: &str) {
+    let time = jiff::Zoned::now().strftime("%m%d %H:%M:%S%.6f");
+    let mut file = fs::File::options().append(true).open(file).unwrap();
+    writeln!(file, "E{time}       1 file.go:1] {error}").unwrap();
 }
 
 fn failing_calls_last_until_a_cure() {
@@ -179,11 +225,7 @@ fn a_log_in_a_file_is_read_too() {
     install("");
     let flag = format!("--volume-plugin-dir={}", absolute("source"));
     let _kubelet = StandIn::launch(r#"exec "$@" 2>>kubelet.log"#, "kubelet", &[&flag]);
-    let log = |line: &str| {
-        let time = jiff::Zoned::now().strftime("%m%d %H:%M:%S%.6f");
-        let mut file = fs::File::options().append(true).open("kubelet.log").unwrap();
-        writeln!(file, "E{time}       1 file.go:1] {line}").unwrap();
-    };
+    let log = |line: &str| append_to_klog("kubelet.log", line);
     let fail = || {
         log(
             r#"Operation for "{volumeName:a/b/1-v podName:1}" failed. No retries permitted until then (durationBeforeRetry 2m2s). Error: MountVolume.SetUp failed for volume "v" : mount command failed, status: Failure, reason: no such share"#,

@@ -50,10 +50,10 @@ fn a_frozen_daemon_without_takeover_ends_in_a_new_mount() {
     let driver = serve().join(DRIVER);
     let frozen = property("MainPID");
     freeze(frozen.parse().unwrap());
-    // The helper keeps the connection for as long as this request of its own has no reply.
-    let helper = courier_of(frozen.parse().unwrap());
+    // The courier keeps the connection for as long as this request of its own has no reply.
+    let courier = courier_of(frozen.parse().unwrap());
     wait_until("the watchdog's request", || {
-        [libc::SYS_openat2, libc::SYS_fstatfs].into_iter().any(|call| is_in_syscall(helper, call))
+        [libc::SYS_openat2, libc::SYS_fstatfs].into_iter().any(|call| is_in_syscall(courier, call))
     });
     // As the watchdog would, some seconds later.
     signal_daemon(Signal::KILL);

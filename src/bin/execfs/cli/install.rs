@@ -97,7 +97,7 @@ pub fn uninstall(args: UninstallArgs, origin: &Origin) -> Result<ExitCode> {
     let report = install::uninstall(&options.root()?, &request)?;
     let outcome = match &report.unit {
         Some(unit) if report.serving => format!(
-            "{unit} is uninstalled. It goes on until nothing holds the mount; --force stops it now."
+            "{unit} is uninstalled. It runs until the last container has left the mount; --force stops it now."
         ),
         Some(unit) => format!("{unit} is uninstalled."),
         None if report.changed => "What was left of an earlier install is gone.".into(),

@@ -32,6 +32,8 @@ pub struct PluginCalls {
     /// One for each verb whose last call ended badly.
     pub failing: Vec<FailingCall>,
     pub storm: Option<RetryStorm>,
+    /// When the last call began that loaded the plugin, as `init` does, and exited with 0.
+    pub last_load: Option<Timestamp>,
     /// `None` if the calls do not show it.
     pub needs_manager: Option<bool>,
 }
@@ -44,6 +46,8 @@ pub struct FailingCall {
     pub status: Option<i32>,
     pub count: u64,
     pub last: Timestamp,
+    /// The policy has been reloaded since.
+    pub is_before_reload: bool,
     pub detail: String,
     pub remedy: String,
 }

@@ -251,7 +251,9 @@ pub struct PredictedFailure {
 pub enum FailureClass {
     MissingPlugin,
     Noexec,
-    NotExecutable,
+    NotExecutable {
+        mode: u32,
+    },
     /// `wanted` is the host's path that a grant must name.
     Refused {
         can_be_granted: bool,

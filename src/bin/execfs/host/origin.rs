@@ -74,8 +74,8 @@ impl Origin {
     pub fn how_to_run_commands(&self) -> Option<String> {
         matches!(self, Self::Pod { .. }).then(|| {
             format!(
-                "run an `execfs` command as you ran this one. Run any other in a root shell on the \
-                 host:\n  {} --image=busybox -- nsenter -t 1 -m /bin/sh -l",
+                "run the `execfs` commands above in the same way as this one. For the others, open a \
+                 root shell on the node:\n  {} --image=busybox -- nsenter -t 1 -m /bin/sh -l",
                 debug_this_node()
             )
         })

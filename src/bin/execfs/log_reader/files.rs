@@ -94,7 +94,9 @@ fn order_by_number(files: &mut [InputFile]) {
 fn unreadable(path: &Path, error: io::Error) -> Error {
     let step = match error.kind() {
         io::ErrorKind::PermissionDenied => "run this through sudo, or read a copy with --file",
-        _ => "name the log with --file; `execfs mount` and `execfs install` start one",
+        _ => {
+            "only a directory that `execfs install` has mounted has a log; for a copy, give --file"
+        }
     };
     Error::failed(format!("cannot read the log {}: {}", RawName::new(path), reason(error)))
         .next(step)

@@ -35,7 +35,7 @@ pub enum Declined {
     NotReproduced(String),
     #[error("Its name is not UTF-8, so no glob names it alone.")]
     NotUtf8,
-    #[error("The grant is narrowed, and this caller is in no pod or unit that one could name.")]
+    #[error("The grant is for certain pods or units, and this caller's could not be identified.")]
     NoWorkload,
     #[error("This user was refused too many paths to list.")]
     TooManyPaths,

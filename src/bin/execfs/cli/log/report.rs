@@ -33,14 +33,14 @@ fn write_drivers(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
     let verdict = match failing {
         0 if removed.is_empty() => paint(Style::Good, "Nothing is failing now."),
         0 => paint(Style::Warning, "No call is failing, but a plugin was removed."),
-        _ => paint(Style::Bad, format_args!("Still failing: {failing} of {}.", drivers.len())),
+        _ => paint(
+            Style::Bad,
+            format_args!("Still failing: {failing} of {} entries.", drivers.len()),
+        ),
     };
     let from = when(first);
     let to = when_after(last, first);
-    writeln!(
-        out,
-        "{verdict} Execs from {from} to {to}: {execs}, of which {failed} did not start."
-    )?;
+    writeln!(out, "{verdict} From {from} to {to}, {failed} of {execs} execs did not start.")?;
 
     let mut per_user = HashMap::new();
     let has_room = |driver: &&DriverSummary| {

@@ -44,6 +44,11 @@ fn failing_calls(kind: Kind, facts: &ConsumerFacts, call: &FailingCall) -> Findi
         printable(&call.detail)
     );
     match &call.cause {
+        Some(Cause::RefusedRead) if call.is_before_reload => {
+            let detail = detail + " The policy has been reloaded since, which may have cured it.";
+            let advice = "Wait for the consumer's next call, and run doctor again.";
+            Finding::warning(Cause::RefusedRead, detail, Remedy::new(advice))
+        }
         Some(cause) => {
             let remedy = Remedy::new(printable(&call.remedy));
             Finding::fault(cause.clone(), detail, remedy)

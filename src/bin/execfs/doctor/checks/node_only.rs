@@ -23,12 +23,12 @@ pub fn reconsider(snapshot: &Snapshot, facts: &ConsumerFacts, mut finding: Findi
     match kubelets.map(|kubelet| needs_manager(snapshot, kubelet, plugin)).max() {
         None | Some(Some(true)) => finding,
         Some(None) => {
-            finding.remedy.advice += " If the driver does not attach, the controller manager does \
-                                      not need it: `execfs doctor --probe` tells.";
+            finding.remedy.advice += " The controller manager needs only the drivers that attach \
+                                      volumes. To check this one, run `execfs doctor --probe`.";
             finding
         }
         Some(Some(false)) => {
-            finding.detail += " The kubelet can run it and it does not attach, so the controller \
+            finding.detail += " The kubelet can run it and it attaches no volume, so the controller \
                                manager does not need it. The cost is noise: errors in that log, \
                                at worst for each volume lookup.";
             let remedy = Remedy::new(

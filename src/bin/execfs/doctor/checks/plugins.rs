@@ -9,7 +9,7 @@ use crate::doctor::snapshot::{
     ConsumerFacts, DirectoryScan, FailureClass, PredictedFailure, ProbeFacts, Snapshot,
 };
 use crate::host::consumer::{Consumer, ConsumerId};
-use crate::model::{Cause, RawName, reason};
+use crate::model::{Cause, Mode, RawName, reason};
 use crate::plugin::{Defect, layout, reply};
 
 pub fn check(snapshot: &Snapshot, facts: &ConsumerFacts) -> Vec<Finding> {
@@ -123,9 +123,9 @@ pub fn missing_grants(scan: &DirectoryScan) -> impl Iterator<Item = Option<&RawN
 fn remedy(facts: &ConsumerFacts, failure: &PredictedFailure, grant: &Remedy) -> Remedy {
     let (consumer, path) = (&facts.consumer.label, failure.path.shell());
     match (&failure.class, failure.is_in_plugin_directory) {
-        (FailureClass::NotExecutable, true) => {
-            Remedy::without_grant(consumer, "Give it an execute bit, in its installer too.")
-                .with_commands([format!("chmod +x {path}")])
+        (&FailureClass::NotExecutable { mode }, true) => {
+            Remedy::without_grant(consumer, "Give it an execute bit, and correct its installer.")
+                .with_commands([format!("{} {path}", Mode::new(mode).chmod_to_execute())])
         }
         (FailureClass::Refused { .. }, false) => Remedy::new(format!(
             "That is outside the plugin directory, where no grant applies. Allow it in the \

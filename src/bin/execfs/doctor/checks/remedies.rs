@@ -122,14 +122,16 @@ fn install(snapshot: &Snapshot, consumer: &Consumer, directory: &Path) -> Remedy
     };
     if let Some(holder) = idmapped {
         let advice = format!(
-            "Serve the directory with a grant, and change the consumer's hostPath to {SEPARATE_MOUNTPOINT}. A \
+            "Mount execfs so that this user may run it, and change the pod's hostPath to {SEPARATE_MOUNTPOINT}. A \
              mount in place would keep {holder} from starting, as it has hostUsers: false."
         );
         return Remedy::new(advice).with_commands([serve]);
     }
     let advice = match consumer.label.pid {
-        Some(_) => "Serve the directory with a grant, and restart the consumer once.",
-        None => "Serve the directory with a grant.",
+        Some(_) => {
+            "Mount execfs here, so that this user may run it. Then restart the process once."
+        }
+        None => "Mount execfs here, so that this user may run it.",
     };
     Remedy::new(advice).with_commands([serve]).with_commands(consumer.restart_command.clone())
 }

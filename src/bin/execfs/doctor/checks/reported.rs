@@ -354,9 +354,15 @@ fn of_drivers(facts: &ConsumerFacts) -> Vec<Failure<'_>> {
     }
     // A probe has just called `init`, and the consumer retries a volume for as long as it is wanted.
     let is_probed = facts.probe.as_ref().is_some_and(|probe| !probe.is_withheld);
-    failures.retain(
-        |&(_, is_init), failure| if is_init { !is_probed } else { failure.doubt.is_none() },
-    );
+    // If the consumer had rejected the reply to a later `init`, it would have logged that too.
+    let has_loaded_since = |failure: &Failure| {
+        let calls = failure.plugin.and_then(|plugin| facts.calls.of(&plugin.path));
+        calls.is_some_and(|calls| calls.last_load > Some(failure.last))
+    };
+    failures.retain(|&(_, is_init), failure| match is_init {
+        true => !is_probed && !has_loaded_since(failure),
+        false => failure.doubt.is_none(),
+    });
     failures.into_values().collect()
 }
 

@@ -167,8 +167,8 @@ fn handler(program: &HandlerProgram, handlers: &str, examined: &ProgramFacts) ->
             let detail = format!("{effect}, since its {role} cannot run. {}", failure.detail);
             let remedy = match failure.cause {
                 Cause::NotExecutable => {
-                    Remedy::new("Give it an execute bit, in its installer too.")
-                        .with_commands([format!("chmod +x {}", word(path))])
+                    Remedy::new("Give it an execute bit, and correct its installer.")
+                        .with_commands([format!("chmod u+x {}", word(path))])
                 }
                 Cause::MissingFile | Cause::MissingDirectory => Remedy::new(
                     "Install it there, or correct the handler's settings and restart the runtime.",

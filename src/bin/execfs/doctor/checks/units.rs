@@ -36,14 +36,16 @@ pub fn check(snapshots: &[Snapshot], facts: &UnitFacts, list: &mut Checklist) {
 }
 
 pub fn manager(FailingManager { last_error }: &FailingManager) -> Finding {
-    let error =
-        last_error.as_ref().map(|error| format!(" Its last error: {error}")).unwrap_or_default();
+    let error = last_error
+        .as_ref()
+        .map(|error| format!(" The last error in its log: {error}"))
+        .unwrap_or_default();
     let detail = format!(
         "The controller manager exits again and again: its pod is in CrashLoopBackOff.{error}"
     );
     let remedy = Remedy::new(
-        "Correct what its log in /var/log/pods reports. The kubelet then starts it again within \
-         five minutes.",
+        "If you have just restarted it several times, wait. Otherwise correct what its log in \
+         /var/log/pods reports. The kubelet starts it again within five minutes.",
     );
     Finding::fault(Cause::ConsumerFailing, detail, remedy)
 }

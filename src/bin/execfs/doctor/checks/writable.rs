@@ -29,7 +29,7 @@ fn check_file(file: &GrantedFile) -> Option<Finding> {
     let detail = format!(
         "{who} can {what} (mode {mode}, owner {owner}:{group}), and so run code as the consumers."
     );
-    let remedy = Remedy::new("Let only root write it, in its installer too.")
+    let remedy = Remedy::new("Let only root write it, and correct its installer.")
         .with_commands((*owner != Uid::ROOT).then(|| format!("chown root {}", path.shell())))
         .with_commands(
             mode.is_writable_by_others().then(|| format!("chmod go-w {}", path.shell())),

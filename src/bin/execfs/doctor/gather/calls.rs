@@ -62,6 +62,7 @@ pub fn read(
             consumer: &consumer.label,
             plugins: installed.collect(),
             running: LruCache::new(MAX_RUNNING),
+            last_reload: None,
             doctor: std::env::current_exe().unwrap_or_default(),
         };
         match reader.read(&mount.log) {
@@ -83,6 +84,7 @@ struct CallReader<'a> {
     plugins: BTreeMap<RawName, (RawName, History)>,
     /// When each call of the consumer that has not ended began.
     running: LruCache<ExecId, Timestamp>,
+    last_reload: Option<Timestamp>,
     /// The `exe` of a probe.
     doctor: PathBuf,
 }
@@ -113,13 +115,14 @@ impl CallReader<'_> {
                 Some(record.time)
             }
             Event::Exit(exit) => self.running.pop(&exit.id),
+            Event::Reload { error: None, .. } => return self.last_reload = Some(record.time),
             _ => None,
         };
         let Some((_, history)) = record.path().and_then(|path| self.plugins.get_mut(path)) else {
             return;
         };
-        if began.is_some() && began >= history.since {
-            history.add(self.kind, record);
+        if let Some(began) = began.filter(|&began| Some(began) >= history.since) {
+            history.add(self.kind, record, began);
         } else if matches!(record.event, Event::Change(_))
             && history.last.is_some_and(|last| record.time.duration_since(last) > CHANGE_DELAY)
         {
@@ -136,7 +139,8 @@ impl CallReader<'_> {
     }
 
     fn finish(self) -> BTreeMap<RawName, PluginCalls> {
-        self.plugins.into_values().map(|(path, history)| (path, history.finish())).collect()
+        let finish = |(path, history): (_, History)| (path, history.finish(self.last_reload));
+        self.plugins.into_values().map(finish).collect()
     }
 }
 
@@ -149,6 +153,7 @@ struct History {
     /// The latest of the good ends of the retried verb, with no other call after them.
     retries: VecDeque<Timestamp>,
     retry_count: u64,
+    last_load: Option<Timestamp>,
     /// The consumer has been seen to load the plugin, so no call since then is missing.
     is_loaded: bool,
     needs_manager: Option<bool>,
@@ -162,12 +167,13 @@ impl History {
             summary: SummaryBuilder::new(false),
             retries: VecDeque::new(),
             retry_count: 0,
+            last_load: None,
             is_loaded: false,
             needs_manager: None,
         }
     }
 
-    fn add(&mut self, kind: Kind, record: &Record) {
+    fn add(&mut self, kind: Kind, record: &Record, began: Timestamp) {
         self.last = Some(record.time);
         self.summary.add(record);
         let Some(verb) = record.verb() else { return };
@@ -183,6 +189,7 @@ impl History {
                 self.retries.drain(..self.retries.len().saturating_sub(STORM_CALLS - 1));
                 self.retries.push_back(record.time);
                 self.retry_count += 1;
+                self.last_load = Some(began);
             }
             Event::Exec(_) if self.is_loaded && !has_failed => {
                 self.needs_manager =
@@ -192,7 +199,7 @@ impl History {
         }
     }
 
-    fn finish(self) -> PluginCalls {
+    fn finish(self, last_reload: Option<Timestamp>) -> PluginCalls {
         let storm = self.retries.front().zip(self.retries.back()).filter(|&(&first, &last)| {
             self.retries.len() == STORM_CALLS
                 && last.duration_since(first) <= STORM_WINDOW
@@ -200,14 +207,15 @@ impl History {
         });
         let failures = self.summary.finish().drivers.into_iter().flat_map(|driver| driver.failures);
         PluginCalls {
-            failing: failures.filter_map(failing_call).collect(),
+            failing: failures.filter_map(|failure| failing_call(failure, last_reload)).collect(),
+            last_load: self.last_load,
             storm: storm.map(|(_, &last)| RetryStorm { count: self.retry_count, last }),
             needs_manager: self.needs_manager,
         }
     }
 }
 
-fn failing_call(failure: FailureSummary) -> Option<FailingCall> {
+fn failing_call(failure: FailureSummary, last_reload: Option<Timestamp>) -> Option<FailingCall> {
     (failure.state == DriverState::Failing).then_some(())?;
     let cause = match failure.cause {
         LoggedCause::Exec(
@@ -227,6 +235,7 @@ fn failing_call(failure: FailureSummary) -> Option<FailingCall> {
         status: failure.status,
         count: failure.repeats.count,
         last: failure.repeats.last,
+        is_before_reload: Some(failure.repeats.last) < last_reload,
         detail: failure.detail.unwrap_or_default(),
         remedy: failure.remedy.unwrap_or_default(),
     })

@@ -139,7 +139,7 @@ fn describe(
             FailureClass::MissingPlugin
         }
         ExecError::Noexec => FailureClass::Noexec,
-        ExecError::NotExecutable(_) => FailureClass::NotExecutable,
+        ExecError::NotExecutable(mode) => FailureClass::NotExecutable { mode: mode.bits() },
         ExecError::NoSearch(it) | ExecError::NoPermission(it) | ExecError::Unreadable(it) => {
             FailureClass::Refused {
                 can_be_granted: it.disk.owner != it.caller

@@ -75,7 +75,7 @@ pub fn missing_driver(top: &Path, listing: &[Listed], driver: &Path) -> Defect {
             word(driver),
             name.shell()
         );
-        let advice = "If that is the driver, rename it, in its installer too.";
+        let advice = "If that is the driver, rename it, and correct its installer.";
         let from = top.join(dir).join(name.as_path());
         let command = format!("mv {} {}", word(from), word(top.join(driver)));
         return Defect::new(Cause::MisnamedDriver, detail, advice).with_command(command);
