@@ -24,7 +24,7 @@ suite! {
         a_reload_that_gives_more_is_announced, a_change_through_the_mount_names_its_author,
         an_open_file_shows_new_contents, an_overflow_is_caught_up_with, a_bound_directory_lives_on,
         rook_installs_through_the_mount, a_socket_belongs_to_its_side, a_directory_that_is_made_again_is_still_followed,
-        a_removal_in_the_source_raises_in_delete, the_helpers_calls_change_nothing_on_disk,
+        a_removal_in_the_source_raises_in_delete, the_couriers_calls_change_nothing_on_disk,
         a_change_through_another_link_shows, an_open_file_earns_no_credit_for_its_replacement;
     [Root, Linux(5, 12)] a_remount_with_exec_is_followed;
     [Root, Tool("inotifywait")] inotifywait_sees_a_change;
@@ -318,7 +318,7 @@ fn a_removal_in_the_source_raises_in_delete() {
 }
 
 /// As when a driver is installed again just before the event for its removal is raised.
-fn the_helpers_calls_change_nothing_on_disk() {
+fn the_couriers_calls_change_nothing_on_disk() {
     sh("mkdir -p source/directory; touch source/file");
     let _mount = Mount::beside(&[]);
     let call = |gid, call: fn(&'static str) -> std::io::Result<()>, path| {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
 use rustix::io::Errno;
@@ -282,14 +282,16 @@ fn a_changed_policy_is_applied() {
 fn a_deleted_file_survives_a_takeover() {
     put("source/file", 0o644, "kept");
     let mut supervisor = Supervisor::start(&["--no-passthrough"]);
-    let (file, mut contents) = (File::open("mnt/file").unwrap(), [0; 4]);
-    fs::remove_file("mnt/file").unwrap();
+    // Not in this process. Before Linux 5.16, the next daemon's exec would close its copy of the
+    // descriptor, and wait for the FLUSH.
+    let mut reader = Command::new("sh");
+    reader.args(["-c", "exec 3<mnt/file; rm mnt/file; read -r line; cat <&3"]);
+    let reader = reader.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    wait_until("the removal", || !fs::exists("source/file").unwrap());
     for replace in [Supervisor::restart, Supervisor::crash, Supervisor::restart] {
         replace(&mut supervisor);
     }
-    file.read_exact_at(&mut contents, 0).unwrap();
-    assert_eq!(&contents, b"kept");
-    drop(file);
+    assert_eq!(reader.wait_with_output().unwrap().stdout, b"kept");
     wait_until("systemd to let go of it", || !stores_a_file(&supervisor));
 }
 
