@@ -48,9 +48,9 @@ pub fn files(report: &mut Report) {
             vec![side.as_caller(|| stat(&side.root.join(count.to_string()), start..start + SAMPLE))]
         };
         let before = footprint::requests(mount);
-        report.compare(&format!("Warm stat, {count} files"), in_turns(&sides, 40, again));
+        report.compare(&format!("Repeated stat, {count} files"), in_turns(&sides, 40, again));
         report.figure(
-            &format!("Requests for 20,000 warm stats, {count} files"),
+            &format!("Requests for 20,000 repeated stats, {count} files"),
             footprint::requests(mount) - before,
             "",
         );
