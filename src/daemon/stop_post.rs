@@ -1,7 +1,7 @@
 //! The unit's `ExecStopPost=` script, which has to be there even if this binary goes missing.
 //!
-//! Without it, any failure stops the unit. A daemon with version 1 of the state does not write it, so an upgrade must
-//! do so before `daemon-reload` gives that daemon the new unit.
+//! Without it, any failure stops the unit. A daemon with version 1 of the state does not write it,
+//! so an upgrade must do so before `daemon-reload` gives that daemon the new unit.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};

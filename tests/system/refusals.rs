@@ -41,7 +41,7 @@ fn a_driver_that_cannot_read_its_settings_gets_a_grant_that_works() {
 
     execfs(&["log", "--summary"])
         .says("refused-read")
-        .says("paths = [\"a~own/conf\"] and access = \"read\"");
+        .says("paths = [\"a~own/conf\"] and access = \"read\", limit it with `pods`");
     execfs(&["log"]).exits(0).says("DENIED").says("read a~closed/conf").says("closed to that user");
     let suggested = execfs(&["suggest"]).exits(0).says("access = \"read\"").stdout;
     put("policy.toml", 0o644, fs::read_to_string("policy.toml").unwrap() + &suggested);

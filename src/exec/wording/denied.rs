@@ -4,7 +4,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 
-use super::refusal::{describe, glob_for, wrong_workload};
+use super::refusal::{describe, glob_for, new_grant, wrong_workload};
 use crate::exec::error::{FailedPath, Place};
 use crate::model::{Operation, Uid};
 use crate::policy::View;
@@ -32,10 +32,7 @@ pub fn by_kernel(
         false => format!("because of {} {inode}", name(obstacle)),
     };
     let remedy = match glob_for(path).filter(|_| is_grantable) {
-        Some(glob) => format!(
-            "To allow that, add a grant with users = [{caller}], paths = [{glob}] and access = \
-             \"read\", then run `execfs reload`."
-        ),
+        Some(glob) => format!("To allow that, add {}.", new_grant(caller, &glob, "read")),
         None => format!("To allow that, change the owner or the mode of {}.", name(obstacle)),
     };
     (format!("Uid {caller} may not {operation} {} {because}.", name(path)), remedy)

@@ -180,7 +180,10 @@ fn describe(subject: &FailedPath, problem: &ExecError) -> (String, String) {
         ),
         ExecError::NotExecutable(mode) => (
             format!("{name} has mode {mode}, with no execute bit for anyone"),
-            format!("Run {}; no grant makes such a file executable", subject.command(mode.chmod_to_execute())),
+            format!(
+                "Run {}; no grant makes such a file executable",
+                subject.command(mode.chmod_to_execute())
+            ),
         ),
         ExecError::FixedMode(mode, filesystem) => (
             format!(

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::exec::error::{Denial, FailedPath, FilesystemRefusal, Place, Refusal};
-use crate::model::{FileKind, InodePerms, RawName};
+use crate::model::{FileKind, InodePerms, RawName, Uid};
 use crate::policy::OtherWorkload;
 
 pub(super) fn refused(
@@ -25,10 +25,7 @@ pub(super) fn refused(
             subject.command(&format!("setfacl -m u:{caller}:rx"))
         ),
         Place::Mount => match glob_for(wanted) {
-            Some(glob) => format!(
-                "Add a grant with users = [{caller}], paths = [{glob}] and access = \"execute\", \
-                 then run `execfs reload`"
-            ),
+            Some(glob) => format!("Add {}", new_grant(*caller, &glob, "execute")),
             None => format!("Add a grant of execute to uid {caller} with a glob that matches it"),
         },
         Place::UnknownMount => {
@@ -61,8 +58,9 @@ pub(super) fn wrong_workload(name: &str, other: &OtherWorkload) -> (String, Stri
         (None, _, Some(unit)) => (format!("unit {unit}"), add_to_grant("units", unit)),
         (None, Some(uid), None) => (
             format!("a pod whose name could not be found (uid {uid})"),
-            "Check that the runtime still lists the container, with `crictl ps` or `ctr -n k8s.io containers list`. If the runtime keeps \
-             its state in an unusual place, /var/log/pods must have exactly one directory for that uid"
+            "Check that the runtime still lists the container, with `crictl ps` or \
+             `ctr -n k8s.io containers list`. If the runtime keeps its state in an unusual place, \
+             /var/log/pods must have exactly one directory for that uid"
                 .into(),
         ),
         _ => (
@@ -117,7 +115,10 @@ pub(super) fn security_denial(subject: &FailedPath, denial: &Denial) -> (String,
             ),
         ),
         Denial::SelinuxOnDisk { source, target, permission } => (
-            format!("SELinux denies {source} the permission `{permission}` on {target}, which {name} or a directory above it has on the disk"),
+            format!(
+                "SELinux denies {source} the permission `{permission}` on {target}, which {name} or \
+                 a directory above it has on the disk"
+            ),
             "Add a grant for the caller, or give that a label which the caller may use".into(),
         ),
         Denial::AppArmor { profile, path } => (
@@ -127,6 +128,14 @@ pub(super) fn security_denial(subject: &FailedPath, denial: &Denial) -> (String,
                 .into(),
         ),
     }
+}
+
+/// Many containers share a uid, so a grant with no `pods` gives much more than this caller needs.
+pub(super) fn new_grant(caller: Uid, glob: &str, access: &str) -> String {
+    format!(
+        "a grant with users = [{caller}], paths = [{glob}] and access = \"{access}\", limit it with \
+         `pods` if the caller is in a pod, and run `execfs reload`"
+    )
 }
 
 fn add_to_grant(key: &str, name: &RawName) -> String {

@@ -146,7 +146,9 @@ fn needs(feature: &Feature) -> String {
 
 fn execs(counters: &Counters) -> String {
     if counters.outcomes.is_empty() {
-        return "none since the daemon started, which is no fault: an idle or standby consumer runs no plugin".into();
+        return "none since the daemon started, which is no fault: an idle or standby consumer \
+                runs no plugin"
+            .into();
     }
     let count = |outcome| counters.outcomes.get(&outcome).copied().unwrap_or_default();
     let [started, failed, unknown] =

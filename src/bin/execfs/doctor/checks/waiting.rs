@@ -66,7 +66,8 @@ fn hung(kind: Kind, facts: &ConsumerFacts, call: &WaitedFor) -> Option<Finding> 
     let (mut detail, advice) = match call.is_left_behind {
         true => (
             format!(
-                "{subject} has exited, but left {name} (pid {pid}) running with its output open. The consumer has waited for that output for {seconds} s."
+                "{subject} has exited, but left {name} (pid {pid}) running with its output open. \
+                 The consumer has waited for that output for {seconds} s."
             ),
             "Kill that process, and have the plugin redirect the output of whatever it leaves running.",
         ),
