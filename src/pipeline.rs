@@ -146,6 +146,12 @@ impl Pipeline {
         reply: Reply,
     ) {
         let request = Request { caller, path, kind };
+        if request.kind.restarts_walk() {
+            // The second walk gets the line, unless the first has one already.
+            self.deduplicator.restart(&request);
+            _ = reply();
+            return;
+        }
         // After a crash, the kernel sends requests again that may have their line already.
         let resent = self.logged_requests.lock().remove(&request.caller.who.request);
         if resent.is_some() || !(request.may_be_exec() || refusal::may_follow(&request)) {

@@ -130,6 +130,12 @@ impl KnownExec {
     fn is_current(&self) -> bool {
         monotonic_time() < self.since + MAX_AGE
     }
+
+    fn may_have_sent(&self, request: &Request) -> bool {
+        request.execve().is_none_or(|execve| execve == self.call)
+            && request.caller.who.request > self.first_request
+            && self.is_current()
+    }
 }
 
 pub struct Deduplicator {
@@ -148,18 +154,29 @@ impl Deduplicator {
 
     /// Whether `request` was expected, as a later step of its thread's exec.
     pub fn continues(&self, request: &Request) -> bool {
+        self.advance(request, |expected| expected.take(request))
+    }
+
+    /// `request` makes the kernel walk a path again. So its exec may ask about each name once more.
+    pub fn restart(&self, request: &Request) {
+        if request.may_be_exec() {
+            self.advance(request, |expected| {
+                *expected = Expected::AnyExcept(Vec::new());
+                true
+            });
+        }
+    }
+
+    /// Counts `request` to its thread's exec, if there is one and `accept` agrees.
+    fn advance(&self, request: &Request, accept: impl FnOnce(&mut Expected) -> bool) -> bool {
         let who = request.caller.who;
         let mut execs = self.execs.lock();
-        let Some(exec) = who.thread.and_then(|thread| execs.peek_mut(&thread)) else {
-            return false;
-        };
-        let is_same_execve = request.execve().is_none_or(|execve| execve == exec.call)
-            && who.request > exec.first_request
-            && exec.is_current();
-        if is_same_execve && exec.later_request >= Some(who.request) {
+        let exec = who.thread.and_then(|thread| execs.peek_mut(&thread));
+        let Some(exec) = exec.filter(|exec| exec.may_have_sent(request)) else { return false };
+        if exec.later_request >= Some(who.request) {
             return true;
         }
-        if !is_same_execve || !exec.expected.take(request) {
+        if !accept(&mut exec.expected) {
             return false;
         }
         exec.later_request = Some(who.request);

@@ -49,6 +49,11 @@ impl ExecRequest {
         matches!(self, Self::Readlink | Self::Open { .. })
     }
 
+    /// Whether the reply is ESTALE, on which the kernel walks the path again from its start.
+    pub fn restarts_walk(&self) -> bool {
+        matches!(self, Self::LookupFailed(Errno::ESTALE) | Self::OpenFailed(Errno::ESTALE))
+    }
+
     /// Only OPEN has a flag that marks an exec. Any other request may come from a stat.
     pub fn is_open(&self) -> bool {
         matches!(self, Self::Open { .. } | Self::OpenRefused(_) | Self::OpenFailed(_))

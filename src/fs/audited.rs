@@ -41,8 +41,7 @@ impl Filesystem {
         let result = self.lookup(who, name);
         let request = match &result {
             Ok(entry) if entry.is_unrunnable => ExecRequest::LookupNotRunnable,
-            // The kernel walks the path again.
-            Ok(_) | Err(Errno::ESTALE) => return reply(result),
+            Ok(_) => return reply(result),
             Err(Errno::ENOENT | Errno::ENAMETOOLONG) => ExecRequest::LookupMissing { was_cached },
             Err(errno) => ExecRequest::LookupFailed(*errno),
         };
@@ -112,9 +111,6 @@ impl Filesystem {
         errno: Errno,
         reply: impl SendReply<T>,
     ) {
-        if errno == Errno::ESTALE {
-            return reply(Err(errno));
-        }
         let path = self.tree.nodes.location(node).path;
         self.send_audited(
             CallerProc::new(who),
@@ -136,7 +132,6 @@ impl Filesystem {
         let caller = CallerProc::new(who);
         let (attrs, view, opened) = match self.open_for_exec(&caller, handle, node) {
             Ok(found) => found,
-            Err(Errno::ESTALE) => return reply(Err(Errno::ESTALE)),
             Err(errno) => {
                 let path = self.tree.nodes.location(node).path;
                 return self.send_audited(

@@ -18,7 +18,8 @@ use crate::support::*;
 
 suite! {
     [Root] a_crowd_gets_one_line_each, an_exec_is_logged_with_no_descriptor_left,
-        records_outlive_a_stop_with_a_full_disk, a_killed_writer_is_replaced;
+        records_outlive_a_stop_with_a_full_disk, a_killed_writer_is_replaced,
+        an_exec_that_walks_its_path_twice_gets_one_line;
     [Root, Tool("strace")] an_exec_is_logged_if_the_acl_cannot_be_read;
     [Root, Linux(6, 15)] a_driver_that_runs_through_a_crash_gets_its_exit_line_or_is_counted;
     [Root, Linux(6, 15), Tool("mkfs.ext4"), Tool("fsfreeze")] random_faults;
@@ -110,6 +111,30 @@ fn a_killed_writer_is_replaced() {
     assert_eq!(mount.stop().len(), 1);
 }
 
+/// A new daemon has no descriptor for a replaced file whose name the kernel has cached. It replies
+/// ESTALE, and the kernel reads the symlink again.
+fn an_exec_that_walks_its_path_twice_gets_one_line() {
+    put("source/a/true", 0o755, program());
+    put("source/a/script", 0o755, format!("#!{}\n", scratch("mnt/a/link").display()));
+    symlink("true", "source/a/link").unwrap();
+    let mut supervisor = Supervisor::start(&[]);
+    for path in ["mnt/a/link", "mnt/a/script"] {
+        fs::metadata("mnt/a/link").unwrap();
+        supervisor.end(Signal::USR2);
+        sh("cd source/a; cp -p true .true; mv .true true");
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert_eq!(exec_as(NOBODY, path), Ok(true)));
+            supervisor.revive();
+        });
+    }
+    supervisor.end(Signal::TERM);
+    let facts = |line: &Value| json!([line["path"], line["outcome"]]);
+    assert_eq!(
+        Value::from_iter(supervisor.events("exec").iter().map(facts)),
+        json!([["a/link", "started"], ["a/script", "started"]])
+    );
+}
+
 fn a_driver_that_runs_through_a_crash_gets_its_exit_line_or_is_counted() {
     put("source/a/driver", 0o755, "#!/bin/sh\nread -r line; exit 7");
     let mut supervisor = Supervisor::start(&[]);
@@ -133,6 +158,9 @@ fn a_driver_that_runs_through_a_crash_gets_its_exit_line_or_is_counted() {
     assert_eq!(json!([exit["id"], exit["status"]]), json!([supervisor.events("exec")[0]["id"], 7]));
     assert_eq!(lost(&supervisor.events("lost")), 1);
 }
+
+/// Fills its share of the backlog, and is the only user who may lose lines.
+const FLOODER: u32 = 4321;
 
 /// Who runs what, and how it ends.
 const CALLS: [(u32, &str, Result<bool, Errno>); 9] = [
@@ -216,7 +244,7 @@ fn random_faults() {
             sh(fault);
             let _repair = Repair(repair);
             if round == 1 {
-                (0..300).for_each(|_| call((STRANGER, &long_path(), Err(Errno::NOENT))));
+                (0..300).for_each(|_| call((FLOODER, &long_path(), Err(Errno::NOENT))));
             }
             let mut steps = ["kill", "kill", "restart", "reload", "install", "fill /run"];
             random.shuffle(&mut steps);
@@ -247,9 +275,13 @@ fn random_faults() {
     for (uid, path, result) in CALLS {
         let logged = || execs.iter().filter(|line| line["path"] == path);
         let count = made.lock().unwrap().get(path).copied().unwrap_or(0);
-        // Only the user who floods may lose lines.
-        let found = logged().count();
-        assert!(found == count || uid == STRANGER && found < count, "{path}: {found} of {count}");
+        // If a takeover comes while the kernel checks a file that has just been replaced, it checks
+        // the new file too. Each refusal has its line. There are two callers, and a new file each round.
+        let processes = HashSet::<_>::from_iter(logged().map(|line| &line["pid"])).len();
+        let repeats = logged().count() - processes;
+        assert_eq!(processes, count, "{path}");
+        assert!(repeats <= if uid == STRANGER { kills } else { 0 }, "{path}: {repeats} repeats");
+        due += repeats;
         // An exec that a crash left `unknown` is followed to its exit, in case it started.
         let unknown = logged().filter(|line| line["outcome"] == "unknown").count();
         due += if result.is_ok() { count } else { unknown };
