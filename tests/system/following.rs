@@ -36,6 +36,15 @@ fn install(side: &str, directory: &str) {
     sh(&format!("mkdir -p {side}/{directory}; cd {side}/{directory}; {INSTALL}"));
 }
 
+/// The `change` line with this number, from 1. On a slow machine [`INSTALL`] keeps `.uds` long enough
+/// for lines of its own, which are not counted.
+fn change_line(mount: &Mount, number: usize) -> Value {
+    let is_draft = |line: &Value| line["path"].as_str().unwrap().ends_with("/.uds");
+    wait_for("a change line", || {
+        mount.events("change").into_iter().filter(|line| !is_draft(line)).nth(number - 1)
+    })
+}
+
 fn follow_changes(mount: Mount) {
     let changes = [
         "mkdir -p a/deep; echo one >a/file; echo one >a/deep/file",
@@ -119,7 +128,7 @@ fn each_change_is_announced_and_logged() {
         assert_eq!(watcher.wait_for("nodeagent~uds"), [""; 0]);
         // The event is for a driver that is there to be probed.
         assert_eq!(exec_as(NOBODY, mount.path(DRIVER)), Ok(true));
-        let line = mount.wait_for(number + 1, "change").remove(number);
+        let line = change_line(&mount, number + 1);
         assert_eq!(
             json!([line["path"], line["change"], line["mode"], line["uid"]]),
             json!([DRIVER, change, mode, null])
@@ -127,7 +136,7 @@ fn each_change_is_announced_and_logged() {
         assert_eq!(sh(&format!("cd source; {times}")), before);
     }
     sh("rm -r source/nodeagent~uds");
-    assert_eq!(mount.wait_for(5, "change")[4]["change"], "removed");
+    assert_eq!(change_line(&mount, 5)["change"], "removed");
 }
 
 /// As the system's own tools give them.
@@ -354,13 +363,13 @@ fn a_change_through_the_mount_names_its_author() {
     sh("mkdir -m 777 source");
     let mount = Mount::beside(&[]);
     as_user(STRANGER, || install("mnt", "nodeagent~uds"));
-    let line = mount.wait_for(1, "change").remove(0);
+    let line = change_line(&mount, 1);
     assert_eq!(json!([line["change"], line["uid"]]), json!(["installed", STRANGER]));
     assert!(line["exe"].as_str().unwrap().ends_with("/mv"), "{line}");
     install("source", "nodeagent~uds");
-    assert!(mount.wait_for(2, "change")[1]["uid"].is_null());
+    assert!(change_line(&mount, 2)["uid"].is_null());
     fs::remove_file(mount.path(DRIVER)).unwrap();
-    let line = mount.wait_for(3, "change").remove(2);
+    let line = change_line(&mount, 3);
     assert_eq!(json!([line["change"], line["pid"]]), json!(["removed", std::process::id()]));
 }
 
@@ -369,7 +378,7 @@ fn an_open_file_earns_no_credit_for_its_replacement() {
     let mount = Mount::beside(&[]);
     let _writer = File::options().write(true).open(mount.path(DRIVER)).unwrap();
     install("source", "nodeagent~uds");
-    let line = mount.wait_for(1, "change").remove(0);
+    let line = change_line(&mount, 1);
     assert_eq!(json!([line["change"], line["uid"]]), json!(["replaced", null]));
 }
 
