@@ -225,21 +225,23 @@ fn scratch_files_cost_the_log_little() {
             .filter(|line| line["path"].as_str().unwrap().contains(name))
             .count()
     };
-    let mut round = 0;
-    let mut churn = || {
-        round += 1;
-        put("mnt/a~uds/state", 0o600, round.to_string());
-        put(format!("mnt/a~uds/left.{round}"), 0o600, "");
+    let rewrite = || put("mnt/a~uds/state", 0o600, fastrand::u64(..).to_string());
+    let churn = |round: usize| {
+        for number in 0..50 {
+            rewrite();
+            put(format!("mnt/a~uds/left.{round}.{number}"), 0o600, "");
+        }
     };
     put("mnt/a~uds/state", 0o600, "");
     mount.wait_for(1, "change");
+    churn(0);
     wait_until("the rations to run out", || {
-        churn();
+        rewrite();
         lines("state") == 11 && lines("left") == 9
     });
     // Neither another file nor the driver has to wait for them.
     for round in 1..=3 {
-        (0..50).for_each(|_| churn());
+        churn(round);
         sh(&format!("cd source/a~uds; echo true >>common.sh; {INSTALL}"));
         wait_until("both changes", || lines("common.sh") >= round && lines("/uds") >= round);
     }
