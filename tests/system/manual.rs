@@ -39,9 +39,13 @@ fn the_samples_are_real_output() {
     // The probe has the controller manager's grant, which is for its pod alone.
     finds(&["--probe"], []);
 
-    // The controller manager's image has no shell.
+    // The controller manager's image has no shell. It is paused, or it could fail before the
+    // `change` line that the summary quotes.
+    let manager = sh("pidof kube-controller-manager");
+    sh(&format!("kill -STOP {manager}"));
     install_as_calico_does(SCRIPT.as_bytes());
     wait_until("the change", || log_lines(LOG).iter().any(|line| line["change"] == "replaced"));
+    sh(&format!("kill -CONT {manager}"));
     look_up_volumes_until("repeated failures", || {
         installed(&["log", "--user=65534", "--failed"]).stdout.contains(" times, until ")
     });
