@@ -111,8 +111,8 @@ fn a_killed_writer_is_replaced() {
     assert_eq!(mount.stop().len(), 1);
 }
 
-/// A new daemon has no descriptor for a replaced file whose name the kernel has cached. It replies
-/// ESTALE, and the kernel reads the symlink again.
+/// A new daemon has no descriptor for a replaced file whose name the kernel has cached. The daemon
+/// replies ESTALE, and the kernel reads the symlink again.
 fn an_exec_that_walks_its_path_twice_gets_one_line() {
     put("source/a/true", 0o755, program());
     put("source/a/script", 0o755, format!("#!{}\n", scratch("mnt/a/link").display()));
@@ -275,8 +275,9 @@ fn random_faults() {
     for (uid, path, result) in CALLS {
         let logged = || execs.iter().filter(|line| line["path"] == path);
         let count = made.lock().unwrap().get(path).copied().unwrap_or(0);
-        // If a takeover comes while the kernel checks a file that has just been replaced, it checks
-        // the new file too. Each refusal has its line. There are two callers, and a new file each round.
+        // If a takeover comes while the kernel checks a file that has just been replaced, the kernel
+        // checks the new file too, and each refusal gets a line. That can happen to both callers once
+        // in each round, and a round has two kills.
         let processes = HashSet::<_>::from_iter(logged().map(|line| &line["pid"])).len();
         let repeats = logged().count() - processes;
         assert_eq!(processes, count, "{path}");

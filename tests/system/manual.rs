@@ -39,8 +39,8 @@ fn the_samples_are_real_output() {
     // The probe has the controller manager's grant, which is for its pod alone.
     finds(&["--probe"], []);
 
-    // The controller manager's image has no shell. It is paused, or it could fail before the
-    // `change` line that the summary quotes.
+    // The controller manager's image has no shell. Its process is paused, so that no exec fails
+    // before the `change` line that the summary quotes.
     let manager = sh("pidof kube-controller-manager");
     sh(&format!("kill -STOP {manager}"));
     install_as_calico_does(SCRIPT.as_bytes());

@@ -44,8 +44,8 @@ confined() { as "$2" "$3" --selinux-label "unconfined_u:unconfined_r:$1:s0"; }
 
 daemon_pid() { systemctl show --value --property MainPID "$UNIT"; }
 
-# is_serving_after PID: whether another daemon than that one is ready. The pid comes first, since the
-# unit is also active until that one ends.
+# is_serving_after PID: whether a daemon other than PID is ready. The pid is checked first, since the
+# unit is also active while the old daemon lives.
 is_serving_after() { [[ $(daemon_pid) != "$1" ]] && systemctl is-active "$UNIT"; }
 
 # Changes with each new mount.
