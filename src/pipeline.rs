@@ -149,13 +149,13 @@ impl Pipeline {
         if request.kind.restarts_walk() {
             // The second walk gets the line, unless the first has one already.
             self.deduplicator.restart(&request);
-            _ = reply(&request);
+            _ = reply(request.error());
             return;
         }
         // After a crash, the kernel sends requests again that may have their line already.
         let resent = self.logged_requests.lock().remove(&request.caller.who.request);
         if resent.is_some() || !(request.may_be_exec() || refusal::may_follow(&request)) {
-            _ = reply(&request);
+            _ = reply(request.error());
             return self.log.remove_note(resent.flatten());
         }
         let request = Arc::new(request);
@@ -292,8 +292,9 @@ impl Pipeline {
     /// Sends the reply, unless the deadline has done so.
     fn answer(&self, call: &mut Call, finding: Option<Finding>) {
         let Some((request, reply)) = call.take_reply() else { return };
+        let error = request.error();
         let Some(Finding { path, verdict, expected }) = finding else {
-            _ = reply(&request);
+            _ = reply(error);
             self.deduplicator.answered(request.caller.who);
             return self.remove(call);
         };
@@ -304,16 +305,16 @@ impl Pipeline {
 
         if !request.kind.may_start() {
             // The exec fails once the kernel has this reply.
-            let errno = request.error().map(|errno| errno as i32);
+            let errno = error.map(|errno| errno as i32);
             let logged = Note::Logged { request: call.attempt.request, errno };
             self.write_exec_line(call, verdict.diagnosis(), Some(&logged));
-            _ = reply(&request);
+            _ = reply(error);
             return self.remove(call);
         }
         call.note = self.log.note(None, &Note::Unlogged(call.attempt.clone()));
         let awaits_start = call.process.as_ref().is_some_and(CallProcess::awaits_start);
         // Making the reply can still fail, and the exec then fails with that error.
-        match (reply(&request), verdict) {
+        match (reply(error), verdict) {
             (Err(error), Verdict::LooksHealthy { .. } | Verdict::Predicted(_)) => {
                 self.deduplicator.finished(request.caller.who);
                 self.log_exec(call, predict::failed_at(&request.path, error).diagnosis);

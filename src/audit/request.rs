@@ -15,9 +15,9 @@ use crate::policy::{View, verdict};
 use crate::proc::CallerProc;
 use crate::proc::syscall::{ExecCall, Syscall};
 
-/// Sends the result of a request to the kernel, and never blocks. It returns an error if it finds
-/// out that the exec fails after all.
-pub type Reply = Box<dyn FnOnce(&Request) -> Result<(), ExecError> + Send>;
+/// Sends the kernel [`Request::error`], or else the request's result, and never blocks. It returns
+/// an error if it finds out that the exec fails after all.
+pub type Reply = Box<dyn FnOnce(Option<Errno>) -> Result<(), ExecError> + Send>;
 
 /// The requests that an execve can cause, each with the filesystem's result.
 pub enum ExecRequest {

@@ -62,7 +62,7 @@ pub enum ExecError {
     NotAFile(FileKind),
     NameTooLong,
     SymlinkLoop,
-    /// A symlink on a mount with that option.
+    /// The path leads through a symlink on a mount that has the option `nosymfollow`.
     Nosymfollow,
     ProtectedSymlink,
     NotExecutable(Mode),

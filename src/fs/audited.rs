@@ -14,7 +14,7 @@ use super::handles::{CloseState, HandleId};
 use super::nodes::{Name, NodeId};
 use super::ops::{NodeEntry, OpenedFile};
 use super::view::ReportedAttrs;
-use crate::audit::request::{ExecRequest, Request};
+use crate::audit::request::ExecRequest;
 use crate::exec::error::ExecError;
 use crate::model::Requester;
 use crate::model::acl::ACCESS_XATTR;
@@ -38,16 +38,18 @@ impl Filesystem {
         reply: impl SendReply<NodeEntry>,
     ) {
         let was_cached = self.tree.nodes.at(name).is_some();
-        let result = self.lookup(who, name);
-        let request = match &result {
-            Ok(entry) if entry.is_unrunnable => ExecRequest::LookupNotRunnable,
-            Ok(_) => return reply(result),
-            &Err(errno @ (Errno::ENOENT | Errno::ENAMETOOLONG)) => {
+        let failure = match self.lookup(who, name) {
+            Ok(entry) if entry.is_unrunnable => {
+                let (path, request) = (self.path_to(name), ExecRequest::LookupNotRunnable);
+                return self.send_audited(CallerProc::new(who), path, request, reply, Ok(entry));
+            }
+            Ok(entry) => return reply(Ok(entry)),
+            Err(errno @ (Errno::ENOENT | Errno::ENAMETOOLONG)) => {
                 ExecRequest::LookupMissing { errno, was_cached }
             }
-            Err(errno) => ExecRequest::LookupFailed(*errno),
+            Err(errno) => ExecRequest::LookupFailed(errno),
         };
-        self.send_audited(CallerProc::new(who), self.path_to(name), request, reply, result);
+        self.send_failure(who, self.path_to(name), failure, reply);
     }
 
     pub(super) fn audited_getattr(
@@ -114,13 +116,7 @@ impl Filesystem {
         reply: impl SendReply<T>,
     ) {
         let path = self.tree.nodes.location(node).path;
-        self.send_audited(
-            CallerProc::new(who),
-            path,
-            ExecRequest::LookupFailed(errno),
-            reply,
-            Err(errno),
-        );
+        self.send_failure(who, path, ExecRequest::LookupFailed(errno), reply);
     }
 
     pub(super) fn audited_exec(
@@ -136,13 +132,7 @@ impl Filesystem {
             Ok(found) => found,
             Err(errno) => {
                 let path = self.tree.nodes.location(node).path;
-                return self.send_audited(
-                    CallerProc::new(who),
-                    path,
-                    ExecRequest::OpenFailed(errno),
-                    reply,
-                    Err(errno),
-                );
+                return self.send_failure(who, path, ExecRequest::OpenFailed(errno), reply);
             }
         };
         let path = self.hard_links.path_for(who, &attrs);
@@ -153,18 +143,12 @@ impl Filesystem {
                     Box::new(move || _ = fs.handles.writer(node, RELEASE_TIMEOUT));
                 let request = ExecRequest::Open { view, file, wait_for_writer };
                 let fs = Arc::clone(self);
-                let reply = Box::new(move |_: &Request| fs.reply_to_exec(node, opened, reply));
+                let reply = Box::new(move |_| fs.reply_to_exec(node, opened, reply));
                 self.pipeline.notice(caller, path, request, reply);
             }
             Err(why) => {
                 let errno = if why == ExecError::Busy { Errno::ETXTBSY } else { Errno::EACCES };
-                self.send_audited(
-                    CallerProc::new(who),
-                    path,
-                    ExecRequest::OpenRefused { errno, why },
-                    reply,
-                    Err(errno),
-                );
+                self.send_failure(who, path, ExecRequest::OpenRefused { errno, why }, reply);
             }
         }
     }
@@ -195,10 +179,21 @@ impl Filesystem {
         reply: impl SendReply<T>,
         result: Result<T>,
     ) {
-        let reply = Box::new(move |request: &Request| {
-            reply(request.error().map_or(result, Err));
+        let reply = Box::new(move |error: Option<Errno>| {
+            reply(error.map_or(result, Err));
             Ok(())
         });
         self.pipeline.notice(caller, path, request, reply);
+    }
+
+    /// For a `request` that carries its own errno, which the pipeline replies with.
+    fn send_failure<T: Send + 'static>(
+        &self,
+        who: Requester,
+        path: PathBuf,
+        request: ExecRequest,
+        reply: impl SendReply<T>,
+    ) {
+        self.send_audited(CallerProc::new(who), path, request, reply, Err(Errno::EIO));
     }
 }

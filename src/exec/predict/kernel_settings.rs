@@ -23,7 +23,7 @@ pub fn runs_32_bit_programs() -> Option<bool> {
     let command_line = fs::read_to_string("/proc/cmdline").ok()?;
     let mut options = command_line.split_ascii_whitespace().rev();
     let setting = options.find_map(|option| option.strip_prefix("ia32_emulation="));
-    // As `kstrtobool` reads it.
+    // The kernel parses the value with `kstrtobool`, which reads at most two letters.
     let is_off = match setting.unwrap_or_default().to_ascii_lowercase().as_bytes() {
         [b'0' | b'n' | b'f' | b'd', ..] | [b'o', b'f', ..] => true,
         [b'1' | b'y' | b't' | b'e', ..] | [b'o', b'n', ..] => false,

@@ -22,6 +22,7 @@ enum Marker {
     Words { file: &'static str, words: &'static str },
 }
 
+pub const MICROK8S_DATA: &str = "/var/snap/microk8s/current";
 const KUBELET: &[&str] = &["kubelet.service"];
 
 /// Each comes before whatever it is built on.
@@ -47,7 +48,7 @@ static PLATFORMS: [Platform; 13] = {
         row("RKE2", rke2, Marker::Path("/var/lib/rancher/rke2")),
         row("k3s", k3s, Marker::Path("/var/lib/rancher/k3s")),
         row("k0s", k0s, Marker::Path("/var/lib/k0s")),
-        row("MicroK8s", &[], Marker::Path("/var/snap/microk8s/current")),
+        row("MicroK8s", &[], Marker::Path(MICROK8S_DATA)),
         row("Lokomotive", KUBELET, lokomotive),
         row("Typhoon", KUBELET, typhoon),
         row("OpenShift", KUBELET, os("OPENSHIFT_VERSION=")),

@@ -198,7 +198,7 @@ impl SecurityModule for SecurityCheck {
     }
 }
 
-/// An execfs mount always is.
+/// A file in the source is run through an execfs mount, which is always `nosuid`.
 fn is_nosuid(object: &CheckedFile) -> bool {
     object.is_in_source
         || fstatfs(object.fd).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOSUID))

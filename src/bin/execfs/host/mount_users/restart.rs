@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::host::platform::MICROK8S_DATA;
 use crate::model::{Pid, RawName};
 use crate::proc::cgroup::Container;
 use crate::proc::{Process, workload};
@@ -10,8 +11,6 @@ use crate::sys::mountinfo::Mount;
 /// RKE2 keeps its crictl off the PATH, and its socket in a place of its own.
 const RKE2_CRICTL: &str = "/var/lib/rancher/rke2/bin/crictl";
 const RKE2_CRICTL_CONFIG: &str = "/var/lib/rancher/rke2/agent/etc/crictl.yaml";
-/// Its ctr is inside the snap, and its containerd has a socket of its own.
-const MICROK8S: &str = "/var/snap/microk8s/current";
 
 /// One line to paste into a root shell. For a pod it stops the container, which the kubelet then
 /// starts again: `kubectl delete` on a static pod removes only its mirror, and restarts nothing.
@@ -28,8 +27,8 @@ fn cgroup_of_starter(process: &Process) -> Option<Vec<u8>> {
     let is_named = |process: &Process, name: &[u8]| {
         process.read("comm").is_ok_and(|comm| comm.trim_ascii_end() == name)
     };
-    let parent = process.parent().and_then(|pid| Process::open(pid).ok());
-    let k0s = parent.filter(|parent| is_named(process, b"kubelet") && is_named(parent, b"k0s"));
+    let parent = is_named(process, b"kubelet").then(|| Process::open(process.parent()?).ok());
+    let k0s = parent.flatten().filter(|parent| is_named(parent, b"k0s"));
     k0s.as_ref().unwrap_or(process).read("cgroup").ok()
 }
 
@@ -60,7 +59,8 @@ fn command(pid: Pid, cgroup: &[u8], exists: impl Fn(&Path) -> bool) -> String {
         _ if exists(Path::new(RKE2_CRICTL)) => {
             format!("{RKE2_CRICTL} --config {RKE2_CRICTL_CONFIG} stop {id:.13}")
         }
-        (Some(_), false) if exists(Path::new(MICROK8S)) => format!("microk8s ctr {kill}"),
+        // MicroK8s has its ctr inside the snap, and its containerd has a socket of its own.
+        (Some(_), false) if exists(Path::new(MICROK8S_DATA)) => format!("microk8s ctr {kill}"),
         (Some(_), false) if !exists("crictl".as_ref()) && !cgroup.contains("crio-") => {
             let has_only_k0s = !exists("ctr".as_ref()) && exists("k0s".as_ref());
             let ctr = if has_only_k0s { "k0s ctr" } else { "ctr" };
@@ -109,7 +109,7 @@ mod tests {
         let kill = format!("ctr -n k8s.io tasks kill -s KILL {id}");
         assert_eq!(with_only("ctr", "cri-containerd"), kill);
         assert_eq!(with_only("k0s", "cri-containerd"), format!("k0s {kill}"));
-        assert_eq!(with_only(MICROK8S, "cri-containerd"), format!("microk8s {kill}"));
+        assert_eq!(with_only(MICROK8S_DATA, "cri-containerd"), format!("microk8s {kill}"));
         assert_eq!(with_only("ctr", "crio"), "crictl stop 0123456789abc");
     }
 }
