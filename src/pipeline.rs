@@ -15,8 +15,11 @@
 //! | [`log_exit`] | calls | The `exit` line. | `Logged` |
 //!
 //! Only an OPEN or a READLINK may lead to a start. Any other request shows an exec that fails, and
-//! its call goes from `Noticed` straight to `Logged`. [`refusals`] is not about refused execs, but
-//! about refused reads, listings and changes. [`events`] has the loop of the `calls` thread.
+//! its call goes from `Noticed` straight to `Logged`. But a missing file waits in `Answered` if
+//! the kernel will look it up again, as it does with a name that it had cached.
+//!
+//! [`refusals`] is not about refused execs, but about refused reads, listings and changes.
+//! [`events`] has the loop of the `calls` thread.
 //!
 //! Four rules hold throughout:
 //!
@@ -242,7 +245,7 @@ impl Pipeline {
     }
 
     /// Whether `request` is a later step of an exec that has been noticed, such as the OPEN of an
-    /// interpreter that is on the mount too. If not, the thread's earlier exec has returned.
+    /// interpreter that is on the mount too. If not, the thread's earlier call is over.
     fn continues_earlier_call(&self, request: &Request) -> bool {
         let is_of_this_thread = |call: &SharedCall| match &call.lock().state {
             State::Answered { request: earlier, .. } => {
@@ -251,12 +254,18 @@ impl Pipeline {
             _ => false,
         };
         let earlier = self.all_calls().into_iter().find(is_of_this_thread);
-        if let Some(earlier) = &earlier {
-            self.predict_in_full(earlier);
+        let Some(earlier) = earlier else { return self.deduplicator.continues(request) };
+        self.predict_in_full(&earlier);
+        let earlier = &mut *earlier.lock();
+        if earlier.is_outdated_by(request) {
+            self.remove(earlier);
+            return false;
         }
         let continues = self.deduplicator.continues(request);
-        if let Some(earlier) = earlier.filter(|_| !continues) {
-            self.log_returned(&mut earlier.lock());
+        if !continues {
+            self.log_returned(earlier);
+        } else if request.kind.is_missing() && !request.kind.may_be_repeated() {
+            self.log_if_missing(earlier);
         }
         continues
     }
@@ -303,7 +312,10 @@ impl Pipeline {
         // An exec sends several requests, and the rest of them must not get lines of their own.
         self.deduplicator.expect(&request, expected);
 
-        if !request.kind.may_start() {
+        if let Verdict::Missing { .. } = verdict {
+            // If this process starts a program, it will be by another call.
+            (call.process, call.attempt.process) = (None, None);
+        } else if !request.kind.may_start() {
             // The exec fails once the kernel has this reply.
             let errno = error.map(|errno| errno as i32);
             let logged = Note::Logged { request: call.attempt.request, errno };
@@ -319,7 +331,7 @@ impl Pipeline {
                 self.deduplicator.finished(request.caller.who);
                 self.log_exec(call, predict::failed_at(&request.path, error).diagnosis);
             }
-            (Ok(()), verdict) if awaits_start && verdict.needs_confirmation() => {
+            (Ok(()), verdict) if verdict.needs_confirmation(awaits_start) => {
                 let next_check = Some(Instant::now() + CHECK_PERIOD);
                 call.enter(State::Answered { request, verdict, next_check }, DEADLINE);
             }
@@ -368,6 +380,9 @@ impl Pipeline {
         }
         let (is_overdue, is_stopping) = (self.is_overdue(call), self.is_stopping());
         let has_ended = call.process.as_ref().is_some_and(|process| process.ended.is_some());
+        if is_overdue {
+            self.log_if_missing(call);
+        }
         let State::Answered { next_check, .. } = &mut call.state else { return };
         if is_overdue {
             self.log_exec(call, Unknown::Unconfirmed.into());
@@ -382,14 +397,15 @@ impl Pipeline {
     /// Explains an execve that has returned. One that goes on is checked again later.
     fn check_for_failure(self: &Arc<Self>, shared: &SharedCall) {
         let (thread, has_exited) = match &*shared.lock() {
-            Call { state: State::Answered { request, .. }, process: Some(process), .. } => {
-                (request.caller.who.thread, process.has_exited())
+            Call { state: State::Answered { request, .. }, process, .. } => {
+                (request.caller.who.thread, process.as_ref().map(CallProcess::has_exited))
             }
             _ => return,
         };
         // Reading this takes a lock that an execve can hold for ever.
         let state = || ThreadState::of(&Process::open(thread?).ok()?).ok();
-        let has_returned = has_exited || state().map(Syscall::from) == Some(Syscall::Other);
+        let has_returned = has_exited == Some(true)
+            || state().map_or(has_exited.is_none(), |state| Syscall::from(state) == Syscall::Other);
         if has_returned || self.is_stopping() {
             self.predict_in_full(shared);
         }
@@ -397,9 +413,11 @@ impl Pipeline {
         match &mut call.state {
             _ if has_returned => self.log_returned(call),
             // The execve may be waiting for the next daemon, so the prediction has to do.
-            State::Answered { verdict: Verdict::Predicted(predicted), .. }
-                if self.is_stopping() =>
-            {
+            State::Answered {
+                verdict:
+                    Verdict::Predicted(predicted) | Verdict::Missing { diagnosis: predicted, .. },
+                ..
+            } if self.is_stopping() => {
                 let predicted = predicted.clone();
                 self.log_exec(call, predicted);
             }
@@ -441,6 +459,13 @@ impl Pipeline {
         };
         self.log_exec(call, diagnosis);
         true
+    }
+
+    /// Ends the wait of a call whose file was missing, and has not come.
+    fn log_if_missing(&self, call: &mut Call) {
+        if let State::Answered { verdict: Verdict::Missing { diagnosis, .. }, .. } = &call.state {
+            self.log_exec(call, diagnosis.clone());
+        }
     }
 
     /// For a caller that is known to be out of its execve: it has started by now, or it never will.

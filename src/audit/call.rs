@@ -1,5 +1,6 @@
 //! One call of a plugin: the states that it passes through, and the notes that outlive a daemon.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bad_end::CallContext;
 use super::process::CallProcess;
-use super::request::{Reply, Request};
+use super::request::{ExecRequest, Reply, Request};
 use crate::log::record::{ExecId, Exit};
 use crate::log::write::NoteId;
 use crate::model::{Caller, Diagnosis, Explanation, Outcome, Owner, Pid, RawName, Uid, Workload};
@@ -94,6 +95,23 @@ impl Call {
         }
     }
 
+    /// Whether `later`, a request of the same thread, shows that a file has come or gone since this
+    /// call was judged. The line is then for `later` to write.
+    pub fn is_outdated_by(&self, later: &Request) -> bool {
+        let State::Answered { request, verdict, .. } = &self.state else { return false };
+        let has_changed = match verdict {
+            Verdict::Missing { name, .. } if later.path == *name => !later.kind.is_missing(),
+            Verdict::Missing { name, .. } => later.path.starts_with(name),
+            // The symlink's target has gone.
+            _ => {
+                matches!(request.kind, ExecRequest::Readlink)
+                    && later.kind.is_missing()
+                    && !request.path.starts_with(&later.path)
+            }
+        };
+        has_changed && later.execve() == request.execve()
+    }
+
     /// The process has ended. What is still to be found out may take `time`.
     pub fn mark_ended(&mut self, time: Duration) {
         if let Some(process) = self.process.as_mut().filter(|process| process.ended.is_none()) {
@@ -132,16 +150,20 @@ pub enum Verdict {
     LooksHealthy { grant: Option<String> },
     /// Every step that the kernel takes was followed.
     Predicted(Diagnosis),
+    /// The exec needs this name on the mount, and nothing has it. But the kernel has a LOOKUP of it
+    /// still to send, and a file may be there by then.
+    Missing { name: PathBuf, diagnosis: Diagnosis },
     /// The caller could not be read, so not even a start would show that all is well.
     Unread(Diagnosis),
 }
 
 impl Verdict {
-    /// Whether the `exec` line depends on whether the kernel goes on to start the program.
-    pub fn needs_confirmation(&self) -> bool {
+    /// Whether the `exec` line waits for what the kernel does next.
+    pub fn needs_confirmation(&self, confirms_start: bool) -> bool {
         match self {
-            Self::LooksHealthy { .. } => true,
-            Self::Predicted(diagnosis) => diagnosis.outcome != Outcome::Failed,
+            Self::LooksHealthy { .. } => confirms_start,
+            Self::Predicted(diagnosis) => confirms_start && diagnosis.outcome != Outcome::Failed,
+            Self::Missing { .. } => true,
             Self::Unread(_) => false,
         }
     }
@@ -149,7 +171,9 @@ impl Verdict {
     pub fn diagnosis(self) -> Diagnosis {
         match self {
             Self::LooksHealthy { grant } => Diagnosis::ok(grant),
-            Self::Predicted(diagnosis) | Self::Unread(diagnosis) => diagnosis,
+            Self::Predicted(diagnosis)
+            | Self::Missing { diagnosis, .. }
+            | Self::Unread(diagnosis) => diagnosis,
         }
     }
 }

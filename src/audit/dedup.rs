@@ -53,7 +53,7 @@ pub enum Expected {
     /// request for one of them means a new exec.
     AnyExcept(Vec<PathChecksum>),
     /// One more LOOKUP that does not find this path. If the file is back by then, the exec goes on,
-    /// and what becomes of it needs a line.
+    /// and the line is about what becomes of it.
     Missing(PathChecksum),
 }
 
@@ -93,7 +93,7 @@ impl Expected {
         let own_path = || PathChecksum::of(&request.path);
         match request.kind {
             ExecRequest::Readlink | ExecRequest::Open { .. } => Self::AnyExcept(vec![own_path()]),
-            ExecRequest::LookupMissing { was_cached: true, .. } => Self::Missing(own_path()),
+            _ if request.kind.may_be_repeated() => Self::Missing(own_path()),
             _ => Self::NONE,
         }
     }
@@ -104,7 +104,7 @@ impl Expected {
         match self {
             Self::Only(paths) => {
                 let Some(index) = paths.iter().position(|&next| next == path) else { return false };
-                paths.drain(..=index);
+                paths.drain(..index + usize::from(!request.kind.may_be_repeated()));
             }
             Self::AnyExcept(passed) if passed.contains(&path) || passed.len() > MAX_REQUESTS => {
                 return false;
@@ -112,7 +112,7 @@ impl Expected {
             Self::AnyExcept(passed) if request.kind.may_start() => passed.push(path),
             Self::AnyExcept(_) => *self = Self::after(request),
             Self::Missing(missing) => {
-                if *missing != path || !matches!(request.kind, ExecRequest::LookupMissing { .. }) {
+                if *missing != path || !request.kind.is_missing() {
                     return false;
                 }
                 *self = Self::NONE;

@@ -14,7 +14,7 @@ use super::call::Verdict;
 use super::dedup::Expected;
 use super::request::{ExecRequest, Request};
 use super::target;
-use crate::exec::error::{ExecError, FilesystemRefusal};
+use crate::exec::error::{ExecError, FailedPath, FilesystemRefusal, Place};
 use crate::exec::predict::{self, FirstLook, Prediction};
 use crate::exec::{ExecContext, SourceView};
 use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, RawName, Uid};
@@ -97,12 +97,14 @@ impl Inspector {
             None => path.clone(),
         };
         let mut expected = Expected::after(request);
+        let mut missing = request.kind.may_be_repeated().then(|| path.clone());
         let diagnosis = match (&request.kind, &args.path) {
             (ExecRequest::Readlink | ExecRequest::LookupNotRunnable, Some(argument)) => {
                 let prediction = self.predict_path(request, argument)?;
                 if request.kind.may_start() {
                     // The first is this very symlink.
                     expected = Expected::paths(prediction.on_mount.get(1..).unwrap_or(&[]));
+                    missing = missing_on_mount(&prediction);
                 }
                 prediction.diagnosis
             }
@@ -119,7 +121,11 @@ impl Inspector {
             }
             _ => predict::missing(&*self.mount, path, &target).diagnosis,
         };
-        Ok(Finding { path: wanted, verdict: Verdict::Predicted(diagnosis), expected })
+        let verdict = match missing {
+            Some(name) => Verdict::Missing { name, diagnosis },
+            None => Verdict::Predicted(diagnosis),
+        };
+        Ok(Finding { path: wanted, verdict, expected })
     }
 
     /// For a file that has been opened. If the kernel `confirms_start`, a first look is enough for
@@ -243,6 +249,14 @@ fn credentials(request: &Request) -> io::Result<&Credentials> {
 fn stops_at(prediction: &Prediction, path: &Path) -> bool {
     matches!(prediction.diagnosis.cause, Cause::NotAFile | Cause::NotADirectory)
         && prediction.on_mount.last().is_some_and(|last| last == path)
+}
+
+/// The name on the mount for lack of which the exec fails.
+fn missing_on_mount(prediction: &Prediction) -> Option<PathBuf> {
+    let FailedPath { path, place } = &prediction.fault.as_ref()?.subject;
+    let is_missing =
+        matches!(prediction.diagnosis.cause, Cause::MissingFile | Cause::MissingDirectory);
+    (is_missing && *place == Place::Mount).then(|| path.clone())
 }
 
 /// The source's filesystem returned `errno` for `path`, and so does execve.

@@ -49,6 +49,15 @@ impl ExecRequest {
         matches!(self, Self::Readlink | Self::Open { .. })
     }
 
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::LookupMissing { .. })
+    }
+
+    /// Whether the kernel will look the name up once more, and may then find a new file.
+    pub fn may_be_repeated(&self) -> bool {
+        matches!(self, Self::LookupMissing { was_cached: true, .. })
+    }
+
     /// Whether the reply is ESTALE, on which the kernel walks the path again from its start.
     pub fn restarts_walk(&self) -> bool {
         matches!(self, Self::LookupFailed(Errno::ESTALE) | Self::OpenFailed(Errno::ESTALE))

@@ -19,7 +19,7 @@ use crate::support::*;
 suite! {
     [Root] a_crowd_gets_one_line_each, an_exec_is_logged_with_no_descriptor_left,
         records_outlive_a_stop_with_a_full_disk, a_killed_writer_is_replaced,
-        an_exec_that_walks_its_path_twice_gets_one_line;
+        an_exec_that_walks_its_path_twice_gets_one_line, a_file_that_comes_and_goes_gets_true_lines;
     [Root, Tool("strace")] an_exec_is_logged_if_the_acl_cannot_be_read;
     [Root, Tool("strace"), Tool("setfacl")] an_exec_ends_as_its_line_says_although_the_file_changes;
     [Root, Linux(6, 15)] a_driver_that_runs_through_a_crash_gets_its_exit_line_or_is_counted;
@@ -134,6 +134,32 @@ fn an_exec_that_walks_its_path_twice_gets_one_line() {
         Value::from_iter(supervisor.events("exec").iter().map(facts)),
         json!([["a/link", "started"], ["a/script", "started"]])
     );
+}
+
+/// The kernel asks twice about a cached name that has gone, and it asks about a symlink before its
+/// target. A file with two names is looked up for each exec, so most removals meet such requests.
+fn a_file_that_comes_and_goes_gets_true_lines() {
+    // So deep that the daemon does not watch it, and only the execs look it up.
+    put("source/a/b/kept", 0o755, program());
+    symlink("driver", "source/a/b/link").unwrap();
+    let churn = || {
+        fs::hard_link("source/a/b/kept", "source/a/b/driver").unwrap();
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..2000)));
+        fs::remove_file("source/a/b/driver").unwrap();
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..500)));
+    };
+    let counts = |mut errnos: Vec<Option<String>>| {
+        errnos.sort();
+        Vec::from_iter(errnos.chunk_by(|a, b| a == b).map(|run| (run[0].clone(), run.len())))
+    };
+    for path in ["mnt/a/b/driver", "mnt/a/b/link"] {
+        let mount = Mount::beside(&[]);
+        let run = |_| exec_as(NOBODY, path).err().map(errno_name);
+        let results = meanwhile(churn, || (0..rounds(500)).map(run).collect());
+        let errno = |line: &Value| line["errno"].as_str().map(String::from);
+        assert_eq!(counts(mount.stop().iter().map(errno).collect()), counts(results), "{path}");
+        fs::remove_file("exec.jsonl").unwrap();
+    }
 }
 
 /// The line of a failure is written before the reply. Here a file that anyone may run takes the

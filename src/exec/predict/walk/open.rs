@@ -8,7 +8,7 @@ use nix::sys::statvfs::FsFlags;
 
 use super::resolve::{WalkPosition, outside_mount};
 use super::{FollowedLink, Walker};
-use crate::exec::error::{Absence, ExecError, FileRole};
+use crate::exec::error::{Absence, ExecError, FileRole, Place};
 use crate::exec::predict::missing;
 use crate::exec::predict::node::{ExecFile, NodeOrigin};
 use crate::exec::predict::other_filesystem::may_fix_modes;
@@ -30,6 +30,8 @@ impl<'a> Walker<'a> {
     pub fn open_program(&mut self, path: &Path) -> Result<ExecFile<'a>> {
         self.open(path).map_err(|fault| {
             let is_file = match fault.problem.code().0 {
+                // The source is the same for the host. If it has the file now, that has just come.
+                _ if fault.subject.place == Place::Mount => return fault,
                 Cause::MissingFile => true,
                 Cause::MissingDirectory => false,
                 _ => return fault,
