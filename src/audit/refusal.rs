@@ -18,8 +18,9 @@ use crate::exec::error::{ExecError, Place};
 use crate::exec::{ExecContext, predict};
 use crate::model::{FileKind, Operation, Perms, Uid};
 use crate::policy::{View, verdict};
-use crate::proc::{FileCall, PathArgument};
-use crate::sys::file;
+use crate::proc::{FileCall, PathArgument, Process};
+use crate::sys::file::{self, Stat};
+use crate::sys::mountinfo;
 
 /// An operation on `path` that the kernel refuses because of the request's own inode.
 pub struct Refusal {
@@ -34,7 +35,15 @@ pub struct Refusal {
 enum WalkEnd {
     /// The request's directory stops it, on the way to this path.
     Stopped(PathBuf),
-    Reached(PathBuf),
+    Reached(Reached),
+}
+
+struct Reached {
+    path: PathBuf,
+    /// The caller wrote a slash after the last name, which most calls allow only for a directory.
+    has_slash: bool,
+    /// The id of the caller's mount that it is on, unless that is read-only.
+    writable_mount: Option<u32>,
 }
 
 /// Whether the request may come just before a refusal. This reads as little as it can, and never
@@ -59,9 +68,10 @@ fn needed(call: FileCall, view: &View) -> Option<Perms> {
         FileCall::Open(_, flags) if flags & libc::O_PATH != 0 => None,
         FileCall::Open(_, flags) if !is_directory => Some(Perms::to_open(flags)),
         FileCall::Open(_, flags) if flags & libc::O_CREAT == 0 => Some(Perms::READ_EXECUTE),
-        FileCall::Open(..) | FileCall::Create(_) | FileCall::Rename(..) | FileCall::Delete(_) => {
-            is_directory.then_some(Perms::WRITE | Perms::EXECUTE)
-        }
+        FileCall::Open(..)
+        | FileCall::Create { .. }
+        | FileCall::Rename(..)
+        | FileCall::Delete { .. } => is_directory.then_some(Perms::WRITE | Perms::EXECUTE),
         _ => None,
     }
 }
@@ -85,7 +95,7 @@ impl Inspector {
         let operation = match call {
             FileCall::Open(_, flags) if Perms::to_open(flags) == Perms::READ => Operation::Read,
             FileCall::Open(..) => Operation::Write,
-            FileCall::Create(_) => Operation::Create,
+            FileCall::Create { .. } => Operation::Create,
             FileCall::Rename(..) => Operation::Rename,
             _ => Operation::Delete,
         };
@@ -98,55 +108,55 @@ impl Inspector {
         }
 
         let walk = |argument| self.walk(request, argument, false);
-        let inode = |path: &Path| {
-            let found = file::open_path_beneath(self.mount.source(), path).and_then(file::stat);
-            found.ok().map(|stat| stat.inode)
+        let stat = |path: &Path| {
+            file::open_path_beneath(self.mount.source(), path).and_then(file::stat).ok()
         };
         let is_here = |path: &Path| path.parent() == Some(here);
+        // Whether the kernel gets as far as to check that the caller may write this directory.
+        let is_checked = |end: &Reached, may_have_slash: bool| {
+            is_here(&end.path) && end.writable_mount.is_some() && (may_have_slash || !end.has_slash)
+        };
         let (operation, path) = match call {
             FileCall::Open(argument, flags) if flags & libc::O_CREAT == 0 => {
                 match self.walk(request, argument, true)? {
                     WalkEnd::Stopped(path) => return certain(operation, path),
-                    WalkEnd::Reached(path) => {
+                    WalkEnd::Reached(Reached { path, .. }) => {
                         let lists = operation == Operation::Read && path == *here;
                         (Operation::List, (lists && lacks(Perms::READ)).then_some(path)?)
                     }
                 }
             }
-            FileCall::Open(argument, _) | FileCall::Create(argument) => match walk(argument)? {
+            FileCall::Open(path, _) | FileCall::Create { path, .. } => match walk(path)? {
                 WalkEnd::Stopped(path) => return certain(operation, path),
-                WalkEnd::Reached(path) => {
-                    (Operation::Create, (is_here(&path) && inode(&path).is_none()).then_some(path)?)
+                WalkEnd::Reached(end) => {
+                    let is_mkdir = matches!(call, FileCall::Create { is_directory: true, .. });
+                    let is_refused = is_checked(&end, is_mkdir) && stat(&end.path).is_none();
+                    (Operation::Create, is_refused.then_some(end.path)?)
                 }
             },
-            FileCall::Delete(argument) => match walk(argument)? {
+            FileCall::Delete { path, is_directory } => match walk(path)? {
                 WalkEnd::Stopped(path) => return certain(operation, path),
-                WalkEnd::Reached(path) => {
-                    (operation, (is_here(&path) && inode(&path).is_some()).then_some(path)?)
+                WalkEnd::Reached(end) => {
+                    let is_refused = is_checked(&end, is_directory) && stat(&end.path).is_some();
+                    (operation, is_refused.then_some(end.path)?)
                 }
             },
             FileCall::Rename(from, to, flags) => match (walk(from)?, walk(to)) {
                 (WalkEnd::Stopped(path), _)
-                | (WalkEnd::Reached(path), Some(WalkEnd::Stopped(_))) => {
+                | (WalkEnd::Reached(Reached { path, .. }), Some(WalkEnd::Stopped(_))) => {
                     return certain(operation, path);
                 }
                 (WalkEnd::Reached(from), Some(WalkEnd::Reached(to))) => {
-                    // Each of these ends the call before any permission is checked.
-                    let (moved, replaced) = (inode(&from)?, inode(&to));
-                    let forbidden = match replaced {
-                        Some(_) => libc::RENAME_NOREPLACE,
-                        None => libc::RENAME_EXCHANGE,
-                    };
-                    let ends_early = flags & forbidden != 0
-                        || replaced == Some(moved)
-                        || to.starts_with(&from)
-                        || from.starts_with(&to);
+                    let (moved, replaced) = (stat(&from.path)?, stat(&to.path));
+                    if rename_ends_early((&from, moved), (&to, replaced), flags) {
+                        return None;
+                    }
+                    let (from, to) = (from.path, to.path);
                     // A directory that gets another parent has its `..` written.
                     let is_moved = [&from, &to].contains(&here)
                         && from.parent() != to.parent()
                         && lacks(Perms::WRITE);
-                    let is_refused = is_here(&from) || is_here(&to) || is_moved;
-                    (operation, (is_refused && !ends_early).then_some(from)?)
+                    (operation, (is_here(&from) || is_here(&to) || is_moved).then_some(from)?)
                 }
                 _ => return None,
             },
@@ -160,12 +170,15 @@ impl Inspector {
     fn walk(&self, request: &Request, argument: PathArgument, to_the_end: bool) -> Option<WalkEnd> {
         let thread = request.caller.thread().ok()?;
         let whole = argument.read(&thread).ok()?;
+        // A slash at the end needs no permission to search.
+        let trimmed =
+            whole.as_bytes().get(..=whole.as_bytes().iter().rposition(|&byte| byte != b'/')?)?;
         let (walked, leaf) = match to_the_end {
-            true => (whole.as_path().to_owned(), None),
-            false => split(whole.as_bytes()).map(|(parent, leaf)| (parent, Some(leaf)))?,
+            true => (OsStr::from_bytes(trimmed).into(), None),
+            false => split(trimmed).map(|(parent, leaf)| (parent, Some(leaf)))?,
         };
-        let cwd =
-            thread.follow(&argument.dir_fd.map_or("cwd".into(), |fd| format!("fd/{fd}"))).ok();
+        let start = argument.dir_fd.map_or("cwd".into(), |fd| format!("fd/{fd}"));
+        let cwd = thread.follow(&start).ok();
         let root = thread.follow("root").ok()?;
         let context = ExecContext {
             credentials: &request.caller.credentials(),
@@ -176,9 +189,11 @@ impl Inspector {
         };
         let here = &request.path;
         match predict::resolve(&context, &walked) {
-            Ok(end) if end.place == Place::Mount => {
-                Some(WalkEnd::Reached(end.path.iter().chain(leaf).collect()))
-            }
+            Ok((end, way)) if end.place == Place::Mount => Some(WalkEnd::Reached(Reached {
+                path: end.path.iter().chain(leaf).collect(),
+                has_slash: whole.as_bytes().ends_with(b"/"),
+                writable_mount: leaf.and_then(|_| writable_mount(&thread, &start, way)),
+            })),
             Err(fault) if (fault.subject.place, &fault.subject.path) == (Place::Mount, here) => {
                 let wanted = match fault.problem {
                     ExecError::NoSearch(refusal) => Some(
@@ -196,9 +211,42 @@ impl Inspector {
     }
 }
 
+/// The id of the mount at the end of `way`, unless it is read-only. If `way` is relative, it begins
+/// where the thread's link `start` leads.
+fn writable_mount(thread: &Process, start: &str, mut way: PathBuf) -> Option<u32> {
+    if !way.has_root() {
+        let (root, start) = (thread.read_link("root").ok()?, thread.read_link(start).ok()?);
+        way = Path::new("/").join(start.as_path().strip_prefix(root.as_path()).ok()?).join(way);
+    }
+    let mounts = thread.mounts().ok()?;
+    mountinfo::crossed(&mounts, &way).pop().filter(|mount| !mount.read_only).map(|mount| mount.id)
+}
+
+/// Whether the kernel ends this rename before it checks any permission.
+fn rename_ends_early(
+    (from, moved): (&Reached, Stat),
+    (to, replaced): (&Reached, Option<Stat>),
+    flags: u32,
+) -> bool {
+    let forbidden = match replaced {
+        Some(_) => libc::RENAME_NOREPLACE,
+        None => libc::RENAME_EXCHANGE,
+    };
+    let second = replaced.filter(|_| flags & libc::RENAME_EXCHANGE != 0).unwrap_or(moved);
+    let has_wrong_slash =
+        |end: &Reached, file: Stat| end.has_slash && file.kind != FileKind::Directory;
+    from.writable_mount.is_none()
+        || from.writable_mount != to.writable_mount
+        || flags & forbidden != 0
+        || has_wrong_slash(from, moved)
+        || has_wrong_slash(to, second)
+        || replaced.is_some_and(|replaced| replaced.inode == moved.inode)
+        || to.path.starts_with(&from.path)
+        || from.path.starts_with(&to.path)
+}
+
 /// A path that searches the directory of `path`, and the name in it.
 fn split(path: &[u8]) -> Option<(PathBuf, &OsStr)> {
-    let path = path.get(..=path.iter().rposition(|&byte| byte != b'/')?)?;
     let leaf = path.rsplit(|&byte| byte == b'/').next()?;
     let parent = [path.strip_suffix(leaf)?, b"."].concat();
     let is_name = !matches!(leaf, b"" | b"." | b"..");

@@ -23,11 +23,18 @@ pub enum FileCall {
     Chmod,
     /// write(2), and the other calls that change the contents of an open file.
     Write,
-    /// A new directory, symlink or special file.
-    Create(PathArgument),
+    /// mkdir(2), or else a call that makes a symlink or a special file.
+    Create {
+        path: PathArgument,
+        is_directory: bool,
+    },
     /// From, to, and the flags of renameat2(2).
     Rename(PathArgument, PathArgument, u32),
-    Delete(PathArgument),
+    /// rmdir(2), or else unlink(2).
+    Delete {
+        path: PathArgument,
+        is_directory: bool,
+    },
     /// Another call that leaves its caller no descriptor, such as execve(2), access(2) or chown(2).
     Other,
     /// The thread has not gone to sleep yet.
@@ -93,10 +100,12 @@ impl FileCall {
             SYS_fchmod | SYS_fchmodat | FCHMODAT2 => Self::Chmod,
             SYS_write | SYS_pwrite64 | SYS_writev | SYS_pwritev | SYS_pwritev2 | SYS_fallocate
             | SYS_splice | SYS_copy_file_range => Self::Write,
-            SYS_mkdirat | SYS_mknodat => Self::Create(path),
-            SYS_symlinkat => Self::Create(PathArgument::at(second, third)),
+            SYS_mkdirat | SYS_mknodat => Self::Create { path, is_directory: number == SYS_mkdirat },
+            SYS_symlinkat => {
+                Self::Create { path: PathArgument::at(second, third), is_directory: false }
+            }
             SYS_renameat2 => Self::Rename(path, PathArgument::at(third, fourth), fifth as u32),
-            SYS_unlinkat => Self::Delete(path),
+            SYS_unlinkat => Self::Delete { path, is_directory: third as i32 & AT_REMOVEDIR != 0 },
             SYS_execve
             | SYS_execveat
             | SYS_faccessat
@@ -134,13 +143,13 @@ impl FileCall {
             SYS_open => Self::Open(path, second as i32),
             SYS_creat => Self::Open(path, O_CREAT | O_WRONLY | O_TRUNC),
             SYS_chmod => Self::Chmod,
-            SYS_mkdir | SYS_mknod => Self::Create(path),
-            SYS_symlink => Self::Create(PathArgument::new(second)),
+            SYS_mkdir | SYS_mknod => Self::Create { path, is_directory: number == SYS_mkdir },
+            SYS_symlink => Self::Create { path: PathArgument::new(second), is_directory: false },
             SYS_rename => Self::Rename(path, PathArgument::new(second), 0),
             SYS_renameat => {
                 Self::Rename(PathArgument::at(first, second), PathArgument::at(third, fourth), 0)
             }
-            SYS_unlink | SYS_rmdir => Self::Delete(path),
+            SYS_unlink | SYS_rmdir => Self::Delete { path, is_directory: number == SYS_rmdir },
             // Through `int 0x80` the same number is mount(2), which has a pointer here.
             SYS_access if second as u32 <= 7 => Self::Other,
             SYS_readlink | SYS_chown | SYS_lchown | SYS_link => Self::Other,

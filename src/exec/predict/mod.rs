@@ -13,7 +13,7 @@ mod security;
 mod walk;
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use super::ExecContext;
@@ -80,8 +80,8 @@ pub fn predict_opened(
     walker.finish(end.map(drop))
 }
 
-/// Where the caller's walk of `path` ends.
-pub fn resolve(context: &ExecContext, path: &Path) -> Result<FailedPath> {
+/// Where the caller's walk of `path` ends, and the way there with no symlink in it.
+pub fn resolve(context: &ExecContext, path: &Path) -> Result<(FailedPath, PathBuf)> {
     Walker::without_steps(context, None).find(path)
 }
 

@@ -39,8 +39,11 @@ impl Operation {
         }
     }
 
-    fn apply(&self, root: &Path, path: &Path) -> Result<(), Errno> {
-        let path = root.join(path);
+    /// Each of the two paths is spelt with what comes before and after it.
+    fn apply(&self, path: &Path, spellings: [(&Path, &str); 2]) -> Result<(), Errno> {
+        let spell =
+            |(root, end): (&Path, &str), path| format!("{}{end}", root.join(path).display());
+        let path = spell(spellings[0], path);
         match self {
             Self::Open(flags) => {
                 rustix::fs::open(path, *flags | OFlags::NONBLOCK, Mode::from(0o644)).map(drop)
@@ -48,7 +51,7 @@ impl Operation {
             Self::MakeDirectory => rustix::fs::mkdir(path, Mode::from(0o755)),
             Self::Symlink => rustix::fs::symlink("absent/file", path),
             Self::Rename(to, flags) => {
-                rustix::fs::renameat_with(CWD, path, CWD, root.join(to), *flags)
+                rustix::fs::renameat_with(CWD, path, CWD, spell(spellings[1], to), *flags)
             }
             Self::Unlink => rustix::fs::unlink(path),
             Self::RemoveDirectory => rustix::fs::rmdir(path),
@@ -70,11 +73,21 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
     plant(random, &scratch("source"), 0);
     // Through a symlink, a line has another path than the call. A hard link behind a closed
     // directory is refused at its lookup, which has no line.
-    sh("find source -type l -delete; find source -type f -links +1 -delete");
+    sh("find source -type l -delete; find source ! -type d -links +1 -delete");
     let policy = Policy::random(random);
     let users = UIDS.map(|uid| User::random(random, uid));
     story.extend([format!("{users:?}\n{policy:?}"), describe_source()]);
     let mut mount = mount(random, story);
+
+    sh("mkdir bind read-only; mount --bind mnt bind; mount --bind -o ro mnt read-only");
+    let roots = [
+        scratch("mnt"),
+        scratch("mnt"),
+        "mnt".into(),
+        "mnt".into(),
+        "bind".into(),
+        "read-only".into(),
+    ];
 
     let mut refused = BTreeMap::<_, u64>::new();
     for _ in 0..OPERATIONS {
@@ -84,13 +97,16 @@ pub fn case(random: &mut Rng, story: &mut Vec<String>) {
             true => known.join(pick(random, &NAMES)),
             false => known,
         };
-        let root = pick(random, &[scratch("mnt"), "mnt".into()]);
-        let result = user.does(|| operation.apply(&root, &path));
-        story.push(format!("uid {}: {operation:?} {path:?}: {result:?}", user.uid));
+        let spellings = [(); 2].map(|()| {
+            (roots[random.usize(..roots.len())].as_path(), pick(random, &["", "", "", "", "/"]))
+        });
+        let result = user.does(|| operation.apply(&path, spellings));
+        story.push(format!("uid {}: {operation:?} {path:?} {spellings:?}: {result:?}", user.uid));
         if result == Err(Errno::ACCESS) {
             *refused.entry((user.uid, operation.kind().to_owned(), path)).or_default() += 1;
         }
     }
+    sh("umount bind read-only; rmdir bind read-only");
     assert!(mount.end(rustix::process::Signal::TERM).success());
 
     let mut logged = BTreeMap::<_, u64>::new();

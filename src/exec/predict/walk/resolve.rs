@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, mem};
 
 use super::{FollowedLink, Walker};
@@ -52,8 +52,8 @@ impl<'a> Walker<'a> {
         _ = self.resolve(&path.with_file_name("."));
     }
 
-    pub fn find(&mut self, path: &Path) -> Result<FailedPath> {
-        self.resolve(path).map(|end| end.here.subject())
+    pub fn find(&mut self, path: &Path) -> Result<(FailedPath, PathBuf)> {
+        self.resolve(path).map(|end| (end.here.subject(), end.here.path))
     }
 
     pub(super) fn resolve(&mut self, path: &Path) -> Result<WalkPosition<'a>> {
