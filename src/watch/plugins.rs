@@ -38,6 +38,8 @@ const MAX_DIRECTORIES: usize = 1024;
 /// What is known about a path that has to be checked.
 #[derive(Clone, Default)]
 struct DirtyPath {
+    /// When inotify last reported it. An exec may meet the change before its line is written.
+    reported: Option<Timestamp>,
     written: bool,
     /// Access to it has changed, so notify the consumer even if the file has not.
     notify: bool,
@@ -142,6 +144,7 @@ impl PluginWatcher {
                 return;
             };
             let details = self.mark_dirty(path);
+            details.reported = Some(Timestamp::now());
             details.written |= event.mask.contains(AddWatchFlags::IN_MODIFY);
             details.notify |=
                 event.mask.contains(AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_ISDIR);
@@ -280,6 +283,7 @@ impl PluginWatcher {
         }
         for path in paths {
             let inner = self.dirty.entry(path).or_insert_with(|| DirtyPath {
+                reported: details.reported,
                 writer: details.writer.clone(),
                 ..DirtyPath::default()
             });
@@ -325,12 +329,13 @@ impl PluginWatcher {
             }
         }
         if !is_baseline {
-            let DirtyPath { written, notify, writer, .. } = details;
+            let DirtyPath { reported, written, notify, writer, .. } = details;
             let queue = writer.as_ref().map(|writer| writer.uid).filter(|&uid| uid != Uid::ROOT);
             if let Some(change) =
                 changes::describe(path, before.as_ref(), now.as_ref(), written, writer)
             {
-                self.fs.pipeline.log.record(queue, Timestamp::now(), Event::Change(change));
+                let time = reported.unwrap_or_else(Timestamp::now);
+                self.fs.pipeline.log.record(queue, time, Event::Change(change));
             }
             let is_plugin = now.as_ref().is_some_and(|new| new.role == Role::Plugin);
             if is_plugin && (notify || !is_same) && self.has_listener() {

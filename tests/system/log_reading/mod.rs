@@ -20,7 +20,8 @@ suite! {
     an_unsupported_verb_is_no_failure,
     a_removed_plugin_is_neither_failing_nor_well,
     a_change_shows_what_differs,
-    pods_are_named_and_kept_apart,
+    a_change_counts_from_its_time,
+        pods_are_named_and_kept_apart,
     a_fault_that_is_only_partly_known_can_be_cured_too,
     an_unknown_outcome_neither_cures_nor_blames,
     a_flood_of_paths_does_not_hide_another_user,
@@ -282,6 +283,19 @@ fn a_change_shows_what_differs() {
         .says("had its permissions changed (mode 0550 to 0700, owner 0:0 to 7:0)");
     log(&["--summary"]).says("began after its directory had its permissions changed (mode 0700)");
     assert_eq!(summary(&[])["removed"], json!([]));
+}
+
+/// An exec can fail on a new file before the line of that change is written.
+fn a_change_counts_from_its_time() {
+    let replaced = |time| event(time, "change", json!({"path": DRIVER, "change": "replaced"}));
+    let refused = attempt(20, NOBODY, DRIVER, "no-permission");
+    // In the third case, the clock has been set back.
+    for (time, came_first) in [(19, true), (21, false), (10, false)] {
+        write(LOG, [attempt(1, NOBODY, DRIVER, "ok"), refused.clone(), replaced(time)]);
+        let said = log(&["--summary"]).exits(0).stdout;
+        assert_eq!(said.contains("began after the plugin was replaced"), came_first, "{said}");
+        assert_eq!(said.contains("Since then the plugin was replaced"), !came_first, "{said}");
+    }
 }
 
 fn pods_are_named_and_kept_apart() {

@@ -1,6 +1,6 @@
 //! The summary of one path as one user tried it from one pod or service: each failure, and whether it is over.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::wording;
@@ -10,6 +10,8 @@ use crate::log::record::{ChangeKind, Event, ExecId, NO_ID, Record};
 use crate::model::{Cause, ErrnoName, Gid, Outcome, RawName, Uid, Workload};
 
 const MAX_FAILURES: usize = 16;
+/// How long after a change its line may be written. Any more means that the clock was set back.
+const MAX_CHANGE_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
 /// Of a record in the log. Unlike its time, this keeps its order when the clock is set back.
 pub(super) type Position = u64;
@@ -82,6 +84,9 @@ pub struct FailureSummary {
     pub remedy: Option<String>,
     /// What changed just before it last began.
     pub began_after: Option<LastChange>,
+    /// When it last began.
+    #[serde(skip)]
+    began: Timestamp,
     #[serde(skip)]
     pub is_exit: bool,
     /// Of a failed exit.
@@ -179,6 +184,7 @@ impl DriverSummary {
             detail: wording::detail(failure).map(String::from),
             remedy: wording::remedy(failure).map(String::from),
             began_after: last_change(previous_exec),
+            began: record.time,
             grantable: failure.diagnosis().and_then(|exec| exec.grantable),
             refused_path: match &record.event {
                 Event::Exit(exit) => exit.refused_path.clone(),
@@ -188,6 +194,24 @@ impl DriverSummary {
         });
         self.set_caller(record);
         true
+    }
+
+    /// The line of a change waits for more changes, so the execs that met it may come first in the
+    /// log. This moves them after it.
+    pub(super) fn add_earlier_change(&mut self, change: &LastChange) {
+        let follows = |time: Timestamp| {
+            time > change.time && time.duration_since(change.time) <= MAX_CHANGE_DELAY
+        };
+        if !follows(self.last) {
+            return;
+        }
+        self.last_exec = change.position;
+        for failure in self.unresolved().filter(|failure| follows(failure.repeats.last)) {
+            failure.position = change.position;
+            if follows(failure.began) {
+                failure.began_after = Some(change.clone());
+            }
+        }
     }
 
     fn set_caller(&mut self, record: &Record) {

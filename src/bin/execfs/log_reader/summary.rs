@@ -124,6 +124,8 @@ impl SummaryBuilder {
                     may_be_plugin: may_be_plugin(change),
                     position,
                 };
+                let drivers = self.drivers.values_mut().filter_map(|all| all.get_mut(&change.path));
+                drivers.for_each(|driver| driver.add_earlier_change(&last));
                 self.driver_changes.put(change.path.clone(), last);
             }
             Event::Reload { error: None, .. } => {
