@@ -17,7 +17,7 @@ use super::target;
 use crate::exec::error::{ExecError, FailedPath, FilesystemRefusal, Place};
 use crate::exec::predict::{self, FirstLook, Prediction};
 use crate::exec::{ExecContext, SourceView};
-use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, RawName, Uid};
+use crate::model::{Cause, Credentials, Diagnosis, FileKind, Outcome, Perms, RawName, Uid, acl};
 use crate::plugin::{Kind, Protocol};
 use crate::policy::View;
 use crate::proc::syscall::{ExecArgs, ExecCall};
@@ -268,6 +268,10 @@ pub fn failed_in_source(path: &Path, errno: Errno) -> Diagnosis {
         Errno::EMFILE => Diagnosis::unknown(
             "The daemon had no file descriptor left.",
             "Raise its limit: LimitNOFILE= in the unit, or `ulimit -n`.",
+        ),
+        Errno::E2BIG => Diagnosis::unknown(
+            format!("The ACL of {} is longer than the kernel takes from FUSE.", RawName::new(path)),
+            format!("Cut it down to {} entries, for example by naming groups.", acl::MAX_ENTRIES),
         ),
         _ => Diagnosis::unknown(
             format!("The real directory's filesystem answered: {}.", errno.desc()),

@@ -70,16 +70,21 @@ impl Filesystem {
         }
     }
 
-    /// A permission check fails if the kernel cannot read the ACL.
+    /// A permission check fails if the kernel cannot read the ACL, or that is longer than `size`.
     pub(super) fn audited_getxattr(
         &self,
         who: Requester,
         node: NodeId,
         name: &OsStr,
+        size: u32,
         reply: impl SendReply<Vec<u8>>,
     ) {
+        let is_acl = name.as_bytes() == ACCESS_XATTR.to_bytes();
         match self.get_xattr(who, node, name) {
-            Err(errno) if errno != Errno::ENODATA && name.as_bytes() == ACCESS_XATTR.to_bytes() => {
+            Ok(acl) if is_acl && size > 0 && acl.len() > size as usize => {
+                self.audited_failure(who, node, Errno::E2BIG, reply)
+            }
+            Err(errno) if is_acl && errno != Errno::ENODATA => {
                 self.audited_failure(who, node, errno, reply)
             }
             result => reply(result),

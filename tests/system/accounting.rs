@@ -20,6 +20,7 @@ suite! {
     [Root] a_crowd_gets_one_line_each, an_exec_is_logged_with_no_descriptor_left,
         records_outlive_a_stop_with_a_full_disk, a_killed_writer_is_replaced,
         an_exec_that_walks_its_path_twice_gets_one_line, a_file_that_comes_and_goes_gets_true_lines;
+    [Root, Tool("setfacl"), Architecture("x86_64")] an_exec_is_logged_if_the_acl_is_too_long;
     [Root, Tool("strace")] an_exec_is_logged_if_the_acl_cannot_be_read;
     [Root, Tool("strace"), Tool("setfacl")] an_exec_ends_as_its_line_says_although_the_file_changes;
     [Root, Linux(6, 15)] a_driver_that_runs_through_a_crash_gets_its_exit_line_or_is_counted;
@@ -73,6 +74,18 @@ fn an_exec_is_logged_with_no_descriptor_left() {
     limit(1024);
     let [line] = &mount.stop()[..] else { panic!("not one exec line") };
     assert_eq!(json!([line["uid"], line["errno"]]), json!([NOBODY, "EMFILE"]));
+}
+
+/// The kernel takes one page of it, and tmpfs stores more.
+fn an_exec_is_logged_if_the_acl_is_too_long() {
+    sh("mkdir source; mount -t tmpfs none source");
+    put("source/a/true", 0o555, program());
+    sh("seq -f u:%g:rx 3000 3600 | setfacl -M- source/a/true");
+    let mount = Mount::beside(&[]);
+    assert_eq!(exec_as(STRANGER, "mnt/a/true"), Err(Errno::TOOBIG));
+    let [line] = &mount.stop()[..] else { panic!("not one exec line") };
+    assert_eq!(json!([line["path"], line["errno"]]), json!(["a/true", "E2BIG"]));
+    assert!(line["detail"].as_str().unwrap().contains("ACL of a/true"), "{line}");
 }
 
 fn an_exec_is_logged_if_the_acl_cannot_be_read() {

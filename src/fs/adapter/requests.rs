@@ -438,7 +438,7 @@ impl fuser::Filesystem for Adapter {
             let acl = self.fs.self_check_acl(call.who);
             return call.reply(reply, acl.and_then(reply::fit_in(size)));
         }
-        self.fs.audited_getxattr(call.who, call.node, key, move |result| {
+        self.fs.audited_getxattr(call.who, call.node, key, size, move |result| {
             call.reply(reply, result.and_then(reply::fit_in(size)))
         });
     }
