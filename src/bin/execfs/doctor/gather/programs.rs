@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use super::plugins;
 use crate::doctor::finding::{Check, Subject};
 use crate::doctor::snapshot::{Events, FailingManager, RuntimeFacts, UnitFacts};
-use crate::host::consumer::discover::{self, Discovered};
+use crate::host::consumer::discover::Discovered;
+use crate::host::consumer::invocation;
 use crate::host::consumer::log::{ConsumerLog, LogSource};
 use crate::host::consumer::stat::ProcessStat;
 use crate::host::consumer::units::{Unit, UnitState};
@@ -250,7 +251,7 @@ fn changed_flags(unit: &Unit) -> Vec<Kind> {
         return Vec::new();
     }
     let compare = || {
-        let running = discover::arguments(&Process::open(pid).ok()?);
+        let running = invocation::arguments(&Process::open(pid).ok()?);
         // The unit's arguments have lost their quotes, so only plain ones can be compared.
         (running.first() == unit.arguments.first()
             && !running.iter().any(|word| word.contains(' ')))

@@ -10,9 +10,10 @@ use std::path::{Path, PathBuf};
 use super::cri;
 use super::facts::{ConsumerId, Program};
 use super::inspect::{ConsumerProcess, path_in};
+use super::invocation::{Invocation, arguments};
 use super::root::ProcessRoot;
 use super::stat::ProcessStat;
-use super::units::Unit;
+use super::units::{self, Unit};
 use crate::host::mount_status::HostMounts;
 use crate::host::mount_users;
 use crate::host::process_context::named_process;
@@ -126,7 +127,7 @@ pub fn stopped(kind: Kind, units: &[Unit], host: &HostMounts) -> Discovered {
         Process::open(Pid(std::process::id())).ok().filter(|_| nix::unistd::geteuid().is_root());
     let Some(own) = own else { return discovered };
     for unit in units.iter().filter(|unit| plugin::facts(kind).is_service(&unit.name)) {
-        let read = || read_in(kind, ProcessRoot::of(&own), &unit.arguments, None);
+        let read = || read_in(kind, ProcessRoot::of(&own), units::invocation_of(&unit.name)?, None);
         let found = in_child(FILE_TIMEOUT, read).unwrap_or_else(|error| {
             Some((unit.name.clone(), Err(Unreadable::new(unit.name.as_ref(), reason(error)))))
         });
@@ -211,7 +212,7 @@ fn running(name: RawName, process: &Process, uid: Uid, settings: Read<Settings>)
 /// `None` if the process is no consumer, or has ended.
 fn read_running(kind: Kind, process: &Process, uid: Uid) -> Option<Program> {
     let timeout = if kind == Kind::Cni { FILE_TIMEOUT + cri::TIMEOUT } else { FILE_TIMEOUT };
-    let read = || read_in(kind, ProcessRoot::of(process), &arguments(process), Some(process));
+    let read = || read_in(kind, ProcessRoot::of(process), Invocation::of(process), Some(process));
     let (name, settings) = match in_child(timeout, read) {
         Ok(found) => found.map(|(name, settings)| (RawName::new(name), settings))?,
         Err(error) => {
@@ -226,23 +227,17 @@ fn read_running(kind: Kind, process: &Process, uid: Uid) -> Option<Program> {
 fn read_in(
     kind: Kind,
     root: io::Result<ProcessRoot>,
-    arguments: &[String],
+    Invocation { arguments, environment }: Invocation,
     running: Option<&Process>,
 ) -> Option<(String, Read<Settings>)> {
     let files = root.and_then(|root| {
         let answer = running.filter(|_| kind == Kind::Cni).map(|process| cri::ask(process, &root));
-        Ok((root.into_config_files(running)?, answer.unwrap_or_default()))
+        Ok((root.into_config_files(environment)?, answer.unwrap_or_default()))
     });
     match files {
-        Ok((files, answer)) => settings::read(kind, arguments, &files, &answer),
-        Err(_) => settings::read(kind, arguments, &NoFiles, &CriAnswer::default()),
+        Ok((files, answer)) => settings::read(kind, &arguments, &files, &answer),
+        Err(_) => settings::read(kind, &arguments, &NoFiles, &CriAnswer::default()),
     }
-}
-
-/// This may hang: they are in the process's memory, which may be paged from a stalled mount.
-pub fn arguments(process: &Process) -> Vec<String> {
-    let line = process.read("cmdline").unwrap_or_default();
-    String::from_utf8_lossy(&line).trim_end_matches('\0').split('\0').map(String::from).collect()
 }
 
 /// The files of a process that may not be looked into.

@@ -4,6 +4,7 @@ mod cri;
 pub mod discover;
 mod facts;
 mod inspect;
+pub mod invocation;
 pub mod kind;
 pub mod log;
 mod root;

@@ -1,6 +1,7 @@
 //! The files of another process, by the names that it uses. Any of this may hang.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -80,14 +81,11 @@ impl ProcessRoot {
     }
 
     /// Takes the process's file credentials for good, so call this only in a child. The kernel
-    /// then refuses any file that the process could not read itself. Without `running`, this is
-    /// only the root in which a consumer would start.
+    /// then refuses any file that the process could not read itself.
     pub fn into_config_files(
         self,
-        running: Option<&Process>,
+        environment: HashMap<String, String>,
     ) -> io::Result<impl ConfigFiles + use<>> {
-        let environment = running.and_then(|process| process.read("environ").ok());
-        let environment = String::from_utf8_lossy(&environment.unwrap_or_default()).into_owned();
         let Credentials { uid, gid, groups, capabilities, .. } = &self.context.credentials;
         let mut sets = thread::capabilities(None)?;
         sets.effective &= CapabilitySet::from_bits_retain(capabilities.0);
@@ -107,7 +105,7 @@ impl ProcessRoot {
 
 struct ProcessFiles {
     root: ProcessRoot,
-    environment: String,
+    environment: HashMap<String, String>,
     bytes_left: Cell<u64>,
 }
 
@@ -174,8 +172,7 @@ impl ConfigFiles for ProcessFiles {
     }
 
     fn variable(&self, name: &str) -> Option<String> {
-        let value = |variable: &str| Some(variable.strip_prefix(name)?.strip_prefix('=')?.into());
-        self.environment.split('\0').find_map(value)
+        self.environment.get(name).cloned()
     }
 
     fn executable(&self) -> Option<&Path> {

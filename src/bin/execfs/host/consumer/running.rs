@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::stat::{self, ProcessStat};
-use super::{ConsumerProcess, discover};
+use super::{ConsumerProcess, invocation};
 use crate::host::timeout::{SCAN_TIMEOUT, in_child};
 use crate::model::{Pid, RawName};
 use crate::plugin::{Kind, VerbLocation};
@@ -114,7 +114,7 @@ fn identify(
     has_pipe: bool,
 ) -> Option<WaitedFor> {
     let protocol = kind.protocol();
-    let arguments = discover::arguments(process);
+    let arguments = invocation::arguments(process);
     // A script comes after its interpreter, and that interpreter's one argument.
     let named = arguments.iter().take(3).enumerate().find_map(|(index, argument)| {
         let path = Path::new(argument).strip_prefix(&consumer.consumer.directory).ok()?;

@@ -7,6 +7,7 @@ use std::{fs, io};
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::invocation::Invocation;
 use super::stat::ProcessStat;
 use crate::host::systemd::{InstallRoot, systemctl};
 use crate::host::timeout::{SCAN_TIMEOUT, in_child};
@@ -84,6 +85,12 @@ pub fn wanted_after_trial() -> io::Result<Vec<Unit>> {
     wanted()
 }
 
+/// What systemd starts `service` with. This may hang.
+pub fn invocation_of(service: &str) -> Option<Invocation> {
+    let show = ["show", "--property=ExecStart,Environment,EnvironmentFiles", "--", service];
+    invocation(&Properties(&systemctl::run(&show).ok()?))
+}
+
 /// The lines of `systemctl show` for one unit.
 struct Properties<'a>(&'a str);
 
@@ -120,11 +127,11 @@ fn parse(shown: &str) -> Option<Unit> {
         state,
         restarts,
         ran_for: end.zip(start).map(|(end, start)| end.saturating_sub(start)).unwrap_or_default(),
-        arguments: arguments(&unit)?,
+        arguments: invocation(&unit)?.arguments,
     })
 }
 
-fn arguments(unit: &Properties) -> Option<Vec<String>> {
+fn invocation(unit: &Properties) -> Option<Invocation> {
     let mut assignments = shlex::split(unit.one("Environment")).unwrap_or_default();
     for (path, _) in unit.all("EnvironmentFiles").filter_map(|line| line.rsplit_once(" (")) {
         // A file that is missing sets nothing, or else the unit has failed and says why.
@@ -143,7 +150,12 @@ fn arguments(unit: &Properties) -> Option<Vec<String>> {
             vec![variables.keys().copied().fold(word.to_owned(), fill)]
         }
     };
-    Some(line.split_whitespace().take_while(|&word| word != ";").flat_map(expand).collect())
+    let words = line.split_whitespace().take_while(|&word| word != ";");
+    let environment = variables.keys().map(|&name| (name.into(), value(name).trim().into()));
+    Some(Invocation {
+        arguments: words.flat_map(expand).collect(),
+        environment: environment.collect(),
+    })
 }
 
 #[cfg(test)]
@@ -155,6 +167,6 @@ mod tests {
         let shown = r#"Environment=A=1 "EXTRA=--a=\"b\" --volume-plugin-dir=/x"
 ExecStart={ path=/k ; argv[]=/k $EXTRA --n=${A} ; ignore_errors=no }"#;
         let expected = ["/k", "--a=b", "--volume-plugin-dir=/x", "--n=1"];
-        assert_eq!(arguments(&Properties(shown)).unwrap(), expected);
+        assert_eq!(invocation(&Properties(shown)).unwrap().arguments, expected);
     }
 }

@@ -73,8 +73,7 @@ fn components(program: &str, flags: &GoFlags, files: &dyn ConfigFiles) -> Read<C
 }
 
 fn rancher(own: &Rancher) -> Components {
-    let default = format!("/var/lib/rancher/{}", own.program);
-    let data = own.value(&["data-dir", "d"]).unwrap_or(&default);
+    let data = own.data_directory();
     // Its kubelet reads a directory of drop-ins, into which any `config` is copied at the start.
     let mut kubelet = own.passed(&["kubelet-arg"]);
     kubelet.0.push(format!("--config-dir={data}/agent/etc/kubelet.conf.d"));
@@ -136,10 +135,6 @@ mod tests {
             "/etc/k0s/k0s.yaml",
             "spec: {controllerManager: {extraArgs: {flex-volume-plugin-dir: /c}}}",
         ),
-        (
-            "/etc/systemd/system/k3s-agent.service",
-            "ExecStart=/bin/k3s \\\n agent \\\n\t'--kubelet-arg' \\\n\t'volume-plugin-dir=/unit' \\\n",
-        ),
     ];
 
     #[test]
@@ -162,7 +157,6 @@ mod tests {
             ("kube-controller-manager|--flex-volume-plugin-dir|/a b", &["/a b"]),
             ("/hyperkube|controller-manager|--flex-volume-plugin-dir=/a", &["/a"]),
             ("/usr/local/bin/k3s server", &[default, default]),
-            ("/usr/local/bin/k3s agent", &["/unit"]),
             ("k3s|agent|--kubelet-arg|config=/k.yaml", &["/yaml"]),
             ("k3s|server|-c|/r.yaml", &["/a", "/b"]),
             ("rke2|agent", &[VOLUMEPLUGINS]),

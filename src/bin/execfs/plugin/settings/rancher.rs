@@ -9,39 +9,45 @@ use super::go_flags::GoFlags;
 use super::{ConfigFiles, Read};
 
 pub struct Rancher {
-    pub program: &'static str,
     pub is_server: bool,
+    default_data: String,
     flags: GoFlags,
     documents: Vec<Value>,
 }
 
 impl Rancher {
     /// `None` for any other program, and for another subcommand than `server` or `agent`.
-    pub fn read(name: &str, shown: &GoFlags, files: &dyn ConfigFiles) -> Read<Option<Self>> {
-        let (program, verb) = match (name, shown.subcommand(&["server", "agent"])) {
+    pub fn read(name: &str, flags: &GoFlags, files: &dyn ConfigFiles) -> Read<Option<Self>> {
+        let (program, verb) = match (name, flags.subcommand(&["server", "agent"])) {
             ("k3s", Some(verb)) => ("k3s", verb),
             ("rke2", Some(verb)) => ("rke2", verb),
             ("k3s-server", _) => ("k3s", "server"),
             ("k3s-agent", _) => ("k3s", "agent"),
             _ => return Ok(None),
         };
-        // The installer writes the arguments that k3s then hides into its unit.
-        let suffix = if verb == "agent" { "-agent" } else { "" };
-        let unit = format!("/etc/systemd/system/{program}{suffix}.service");
-        let flags = match files.text(unit.as_ref())? {
-            Some(unit) if shown.0.len() <= 1 => {
-                GoFlags::split(unit.rsplit("ExecStart=").next().unwrap_or_default())
-            }
-            _ => shown.clone(),
+        let variable = |name| {
+            let value = files.variable(&format!("{}_{name}", program.to_uppercase()));
+            value.filter(|value| !value.is_empty())
         };
-        let default = format!("/etc/rancher/{program}/config.yaml");
-        let file = flags.last(&["config", "c"]).unwrap_or(&default);
+        let default_data = variable("DATA_DIR").unwrap_or(format!("/var/lib/rancher/{program}"));
+        // This variable overrides the flag.
+        let file = variable("CONFIG_FILE").or(flags.last(&["config", "c"]).map(String::from));
+        let file = file.unwrap_or(format!("/etc/rancher/{program}/config.yaml"));
         let drop_ins =
             files.list_files(format!("{file}.d").as_ref(), &["yaml", "yml", "YAML", "YML"])?;
         let paths = std::iter::once(PathBuf::from(file)).chain(drop_ins);
         let documents = paths.map(|path| Ok(files.yaml(&path)?.unwrap_or_default()));
         let documents = documents.collect::<Read<_>>()?;
-        Ok(Some(Self { program, is_server: verb == "server", documents, flags }))
+        Ok(Some(Self {
+            is_server: verb == "server",
+            default_data,
+            documents,
+            flags: flags.clone(),
+        }))
+    }
+
+    pub fn data_directory(&self) -> &str {
+        self.value(&["data-dir", "d"]).unwrap_or(&self.default_data)
     }
 
     pub fn has(&self, switch: &str) -> bool {
