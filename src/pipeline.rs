@@ -312,18 +312,21 @@ impl Pipeline {
         // An exec sends several requests, and the rest of them must not get lines of their own.
         self.deduplicator.expect(&request, expected);
 
-        if let Verdict::Missing { .. } = verdict {
+        let note = if let Verdict::Missing { diagnosis, .. } = &verdict {
             // If this process starts a program, it will be by another call.
-            (call.process, call.attempt.process) = (None, None);
-        } else if !request.kind.may_start() {
+            call.process = None;
+            Note::Missing(call.attempt.clone(), diagnosis.clone())
+        } else if request.kind.may_start() {
+            Note::Unlogged(call.attempt.clone())
+        } else {
             // The exec fails once the kernel has this reply.
             let errno = error.map(|errno| errno as i32);
             let logged = Note::Logged { request: call.attempt.request, errno };
             self.write_exec_line(call, verdict.diagnosis(), Some(&logged));
             _ = reply(error);
             return self.remove(call);
-        }
-        call.note = self.log.note(None, &Note::Unlogged(call.attempt.clone()));
+        };
+        call.note = self.log.note(None, &note);
         let awaits_start = call.process.as_ref().is_some_and(CallProcess::awaits_start);
         // Making the reply can still fail, and the exec then fails with that error.
         match (reply(error), verdict) {

@@ -221,6 +221,8 @@ impl Attempt {
 pub enum Note {
     /// The caller may have its reply, and there is no `exec` line yet.
     Unlogged(Attempt),
+    /// The same for an exec whose file is missing. The line will say this, unless the file comes.
+    Missing(Attempt, Diagnosis),
     /// There is an `exec` line, and the caller may not have its reply. That reply is `errno`, if it
     /// is an error. Version 2 of the state had no `errno`.
     Logged { request: u64, errno: Option<i32> },

@@ -20,7 +20,7 @@ use crate::model::{FileKind, Operation, Perms, Uid};
 use crate::policy::{View, verdict};
 use crate::proc::{FileCall, PathArgument, Process};
 use crate::sys::file::{self, Stat};
-use crate::sys::mountinfo;
+use crate::sys::mountinfo::{self, Mount};
 
 /// An operation on `path` that the kernel refuses because of the request's own inode.
 pub struct Refusal {
@@ -42,8 +42,14 @@ struct Reached {
     path: PathBuf,
     /// The caller wrote a slash after the last name, which most calls allow only for a directory.
     has_slash: bool,
-    /// The id of the caller's mount that it is on, unless that is read-only.
-    writable_mount: Option<u32>,
+    /// The caller's mount that it is on, if its mount table shows that.
+    mount: Option<Mount>,
+}
+
+impl Reached {
+    fn is_read_only(&self) -> bool {
+        self.mount.as_ref().is_some_and(|mount| mount.read_only)
+    }
 }
 
 /// Whether the request may come just before a refusal. This reads as little as it can, and never
@@ -114,7 +120,7 @@ impl Inspector {
         let is_here = |path: &Path| path.parent() == Some(here);
         // Whether the kernel gets as far as to check that the caller may write this directory.
         let is_checked = |end: &Reached, may_have_slash: bool| {
-            is_here(&end.path) && end.writable_mount.is_some() && (may_have_slash || !end.has_slash)
+            is_here(&end.path) && !end.is_read_only() && (may_have_slash || !end.has_slash)
         };
         let (operation, path) = match call {
             FileCall::Open(argument, flags) if flags & libc::O_CREAT == 0 => {
@@ -192,7 +198,7 @@ impl Inspector {
             Ok((end, way)) if end.place == Place::Mount => Some(WalkEnd::Reached(Reached {
                 path: end.path.iter().chain(leaf).collect(),
                 has_slash: whole.as_bytes().ends_with(b"/"),
-                writable_mount: leaf.and_then(|_| writable_mount(&thread, &start, way)),
+                mount: leaf.and_then(|_| mount_at(&thread, &start, way)),
             })),
             Err(fault) if (fault.subject.place, &fault.subject.path) == (Place::Mount, here) => {
                 let wanted = match fault.problem {
@@ -211,15 +217,13 @@ impl Inspector {
     }
 }
 
-/// The id of the mount at the end of `way`, unless it is read-only. If `way` is relative, it begins
-/// where the thread's link `start` leads.
-fn writable_mount(thread: &Process, start: &str, mut way: PathBuf) -> Option<u32> {
+/// The mount at the end of `way`. A relative one begins where the thread's link `start` leads.
+fn mount_at(thread: &Process, start: &str, mut way: PathBuf) -> Option<Mount> {
     if !way.has_root() {
         let (root, start) = (thread.read_link("root").ok()?, thread.read_link(start).ok()?);
         way = Path::new("/").join(start.as_path().strip_prefix(root.as_path()).ok()?).join(way);
     }
-    let mounts = thread.mounts().ok()?;
-    mountinfo::crossed(&mounts, &way).pop().filter(|mount| !mount.read_only).map(|mount| mount.id)
+    mountinfo::crossed(&thread.mounts().ok()?, &way).pop().cloned()
 }
 
 /// Whether the kernel ends this rename before it checks any permission.
@@ -235,8 +239,9 @@ fn rename_ends_early(
     let second = replaced.filter(|_| flags & libc::RENAME_EXCHANGE != 0).unwrap_or(moved);
     let has_wrong_slash =
         |end: &Reached, file: Stat| end.has_slash && file.kind != FileKind::Directory;
-    from.writable_mount.is_none()
-        || from.writable_mount != to.writable_mount
+    let mount_id = |end: &Reached| end.mount.as_ref().map(|mount| mount.id);
+    from.is_read_only()
+        || mount_id(from) != mount_id(to)
         || flags & forbidden != 0
         || has_wrong_slash(from, moved)
         || has_wrong_slash(to, second)

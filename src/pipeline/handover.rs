@@ -17,7 +17,7 @@ use crate::audit::call::{Attempt, Call, ExecProcess, Note, SavedCall, State};
 use crate::audit::inspect::Unknown;
 use crate::log::record::NO_ID;
 use crate::log::write::NoteId;
-use crate::model::{Caller, Gid};
+use crate::model::{Caller, Diagnosis, Gid};
 use crate::sys::child::wait_until;
 use crate::sys::fuse::{Connection, RESENT};
 
@@ -66,6 +66,10 @@ impl Pipeline {
                     self.log.remove_note(Some(note));
                 }
                 Note::Unlogged(attempt) => self.resume_unlogged(attempt, note),
+                Note::Missing(attempt, diagnosis) => {
+                    let is_unanswered = connection.is_unanswered(attempt.request);
+                    self.resume_missing(attempt, diagnosis, note, is_unanswered);
+                }
                 // If it were sent again, the file might have changed, and the line would be wrong.
                 Note::Logged { request, errno: Some(errno) } => {
                     for id in [request, request | RESENT] {
@@ -98,6 +102,25 @@ impl Pipeline {
             self.follow_again(call, id.reopen(), started);
         }
         self.log_exec(call, Unknown::Crashed.into());
+    }
+
+    /// The exec's later requests are expected, and get no line of their own.
+    fn resume_missing(
+        &self,
+        attempt: Attempt,
+        diagnosis: Diagnosis,
+        note: NoteId,
+        is_unanswered: bool,
+    ) {
+        let request = attempt.request;
+        let call = self.add(attempt, State::Logged);
+        let call = &mut *call.lock();
+        call.note = Some(note);
+        self.write_exec_line(call, diagnosis, Some(&Note::Logged { request, errno: None }));
+        if is_unanswered {
+            self.logged_requests.lock().insert(request, call.note.take());
+        }
+        self.remove(call);
     }
 
     /// There is no `pidfd` if the process was reaped while no daemon followed it.

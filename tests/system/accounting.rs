@@ -358,6 +358,7 @@ fn random_faults() {
         assert_eq!([logged().count(), processes], [count; 2], "{path}");
         // An exec that a crash left `unknown` is followed to its exit, in case it started.
         let unknown = logged().filter(|line| line["outcome"] == "unknown").count();
+        assert!(path != "a/dangling" || unknown == 0, "a crash has hidden a missing file");
         due += if result.is_ok() { count } else { unknown };
     }
     for all in [&execs, &exits] {
