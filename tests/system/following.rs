@@ -225,14 +225,15 @@ fn scratch_files_cost_the_log_little() {
             .filter(|line| line["path"].as_str().unwrap().contains(name))
             .count()
     };
-    let rewrite = || put("mnt/a~uds/state", 0o600, fastrand::u64(..).to_string());
+    // With no chmod: seen apart from the write, it would use the ration and get no line.
+    let rewrite = || fs::write("mnt/a~uds/state", fastrand::u64(..).to_string()).unwrap();
     let churn = |round: usize| {
         for number in 0..50 {
             rewrite();
             put(format!("mnt/a~uds/left.{round}.{number}"), 0o600, "");
         }
     };
-    put("mnt/a~uds/state", 0o600, "");
+    rewrite();
     mount.wait_for(1, "change");
     churn(0);
     wait_until("the rations to run out", || {
