@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 
 use super::wait_until;
 
@@ -30,7 +30,14 @@ impl Watcher {
     pub fn take(&self) -> Vec<String> {
         let events = std::iter::from_fn(|| self.inotify.read_events().ok()).flatten();
         let events = events.filter(|event| !event.mask.intersects(AddWatchFlags::IN_IGNORED));
-        let path = |event: nix::sys::inotify::InotifyEvent| {
+        // The root's watch has reported this already, and a read may come between the two.
+        let is_second_report = |event: &InotifyEvent| {
+            event.name.is_none()
+                && event.mask.contains(AddWatchFlags::IN_ATTRIB)
+                && self.directories[&event.wd] != Path::new("")
+        };
+        let events = events.filter(|event| !is_second_report(event));
+        let path = |event: InotifyEvent| {
             self.directories[&event.wd].iter().chain(event.name.as_deref()).collect::<PathBuf>()
         };
         events.map(|event| path(event).to_str().unwrap().to_owned()).collect()
